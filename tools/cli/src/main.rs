@@ -1,5 +1,51 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
 //! The `hypertrace` command.
+//!
+//! Each subcommand is a module with a clap `Args` and a
+//! `fn run(args: Args) -> anyhow::Result<ExitCode>`. The exit status is 0 on success, 1 on an
+//! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
-fn main() {}
+#[allow(dead_code)]
+mod parse;
+#[allow(dead_code)]
+mod terminal;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// Record and decode processor branch traces (Intel PT, LBR)
+#[derive(Parser)]
+#[command(name = "hypertrace", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {}
+
+fn run(cli: Cli) -> anyhow::Result<ExitCode> {
+    match cli.command {}
+}
+
+/// Whether the reader of our output went away, as `head` does once it has seen enough.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error
+        .chain()
+        .filter_map(|cause| cause.downcast_ref::<io::Error>())
+        .any(|cause| cause.kind() == io::ErrorKind::BrokenPipe)
+}
+
+fn main() -> ExitCode {
+    match Cli::try_parse().map_or_else(|usage| usage.exit(), run) {
+        Ok(status) => status,
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            terminal::message("error", format_args!("{error:#}"));
+            ExitCode::FAILURE
+        }
+    }
+}
