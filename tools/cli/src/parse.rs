@@ -89,7 +89,7 @@ impl FromStr for CpuList {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let cpu = |word: &str| match word.trim().parse() {
+        let cpu = |word: &str| match word.trim().parse::<u32>() {
             Ok(cpu) if cpu < MAX_CPUS => Ok(cpu),
             Ok(cpu) => Err(format!("CPU {cpu} is beyond the limit of {MAX_CPUS} CPUs")),
             Err(_) => Err("expected a list of CPUs such as 0-3,8".to_owned()),
