@@ -10,6 +10,7 @@
 mod parse;
 #[allow(dead_code)]
 mod terminal;
+mod vm;
 
 use std::io;
 use std::process::ExitCode;
@@ -25,10 +26,15 @@ struct Cli {
 }
 
 #[derive(Subcommand)]
-enum Command {}
+enum Command {
+    /// Run a command in a virtual machine whose processor has PT and LBR
+    Vm(vm::Args),
+}
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
-    match cli.command {}
+    match cli.command {
+        Command::Vm(args) => vm::run(args),
+    }
 }
 
 /// Whether the reader of our output went away, as `head` does once it has seen enough.

@@ -1,0 +1,179 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What the integration tests share: a scratch folder in which to compile fixtures and to run
+//! scripts, on the host or in a guest. Everything here panics with the whole story on failure.
+//!
+//! ```no_run
+//! let scratch = hypertrace_testing::Scratch::new();
+//! scratch.compile("fib", "int main(void) { return 0; }", &["-O1"]);
+//! let output = scratch.guest(&["--cpu", "skylake"], "hypertrace record -- ./fib");
+//! ```
+
+use std::fs::{self, File};
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output};
+use std::{env, iter};
+
+/// Far more than any test needs, even on a crowded machine.
+const GUEST_TIMEOUT: &str = "900s";
+
+/// The folder that `make` builds in.
+pub fn build_folder() -> PathBuf {
+    env::var_os("HYPERTRACE_BUILD").map_or_else(|| checkout().join("build"), PathBuf::from)
+}
+
+/// The top of the source tree.
+pub fn checkout() -> &'static Path {
+    Path::new(env!("CARGO_MANIFEST_DIR"))
+        .ancestors()
+        .nth(2)
+        .unwrap()
+}
+
+/// The cache that `scripts/bootstrap` fills.
+pub fn cache() -> PathBuf {
+    let under = |variable, rest| Some(Path::new(&env::var_os(variable)?).join(rest));
+    under("HYPERTRACE_CACHE", "")
+        .or_else(|| under("XDG_CACHE_HOME", "hypertrace"))
+        .or_else(|| under("HOME", ".cache/hypertrace"))
+        .expect("no cache")
+}
+
+/// The folder in which Cargo built this test.
+pub fn cargo_folder() -> PathBuf {
+    let test = env::current_exe().unwrap();
+    test.ancestors().nth(2).unwrap().to_owned()
+}
+
+/// The `hypertrace` command: `$HYPERTRACE_COMMAND`, or the one Cargo built, or the one of `make`.
+pub fn command_path() -> PathBuf {
+    let chosen = env::var_os("HYPERTRACE_COMMAND").map(PathBuf::from);
+    let built = [cargo_folder(), build_folder().join("bin")].map(|f| f.join("hypertrace"));
+    let found = chosen.into_iter().chain(built).find(|path| path.is_file());
+    found.expect("the command is not built: run make")
+}
+
+/// The standard output of `command`, which must succeed.
+#[track_caller]
+pub fn stdout_of(command: &mut Command) -> String {
+    let output = command.output();
+    checked(
+        &output.unwrap_or_else(|error| panic!("{command:?}: {error}")),
+        command,
+    )
+}
+
+#[track_caller]
+fn checked(output: &Output, what: &dyn std::fmt::Debug) -> String {
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    assert!(
+        output.status.success(),
+        "{what:?}: {}\n--- stdout\n{stdout}\n--- stderr\n{}",
+        output.status,
+        String::from_utf8_lossy(&output.stderr)
+    );
+    stdout.into_owned()
+}
+
+/// Waits until no other test of this build runs a guest, and keeps it so until dropped.
+pub fn guest_turn() -> File {
+    let lock = File::create(cargo_folder().join("guest.lock")).unwrap();
+    lock.lock().unwrap();
+    lock
+}
+
+/// A temporary folder, which is the current folder of everything run through it.
+pub struct Scratch(tempfile::TempDir);
+
+impl Default for Scratch {
+    fn default() -> Self {
+        Self::new()
+    }
+}
+
+impl Scratch {
+    /// An empty folder that every user can enter.
+    pub fn new() -> Self {
+        let mut builder = tempfile::Builder::new();
+        builder.permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755));
+        Self(builder.prefix("hypertrace-test-").tempdir().unwrap())
+    }
+
+    /// The path of `name` in the folder.
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    /// Creates a file.
+    pub fn write(&self, name: &str, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    /// The text of a file.
+    #[track_caller]
+    pub fn read(&self, name: &str) -> String {
+        let bytes = fs::read(self.path(name)).unwrap_or_else(|error| panic!("{name}: {error}"));
+        String::from_utf8_lossy(&bytes).into_owned()
+    }
+
+    /// Writes the C `source` to `NAME.c` and compiles it to `NAME`, with debug information.
+    #[track_caller]
+    pub fn compile(&self, name: &str, source: &str, flags: &[&str]) -> PathBuf {
+        let file = format!("{name}.c");
+        self.write(&file, source);
+        stdout_of(
+            self.command("gcc")
+                .args(["-g", "-o", name, &file])
+                .args(flags),
+        );
+        self.path(name)
+    }
+
+    /// A program on the host, with `hypertrace` and the cache's `perf` on its PATH, and with the
+    /// folder as its home so that `~/.debug` is private and shared with the guest.
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let ours = command_path().with_file_name("");
+        let path = iter::once(ours)
+            .chain([cache().join("bin")])
+            .chain(env::split_paths(&inherited));
+        let mut command = Command::new(program);
+        command
+            .current_dir(self.0.path())
+            .env("PATH", env::join_paths(path).unwrap())
+            .env("HOME", self.0.path())
+            .env("HYPERTRACE_CACHE", cache())
+            .env("HYPERTRACE_BUILD", build_folder())
+            .env_remove("HYPERTRACE_VM_CPU");
+        command
+    }
+
+    /// `hypertrace ARGUMENTS`, on the host.
+    pub fn hypertrace(&self, arguments: &[&str]) -> Command {
+        let mut command = self.command(command_path());
+        command.args(arguments);
+        command
+    }
+
+    /// The output of `script` under `sh -e` on the host, which must succeed.
+    #[track_caller]
+    pub fn host(&self, script: &str) -> String {
+        stdout_of(self.command("sh").args(["-ec", script]))
+    }
+
+    /// Runs `script` under `sh -e` in `hypertrace vm OPTIONS`, whatever comes of it.
+    pub fn try_guest(&self, options: &[&str], script: &str) -> Output {
+        let _turn = guest_turn();
+        self.hypertrace(&["vm", "--timeout", GUEST_TIMEOUT])
+            .args(options)
+            .args(["--", "sh", "-ec", script])
+            .output()
+            .unwrap()
+    }
+
+    /// The output of `script` under `sh -e` in `hypertrace vm OPTIONS`, which must succeed.
+    #[track_caller]
+    pub fn guest(&self, options: &[&str], script: &str) -> String {
+        checked(&self.try_guest(options, script), &(options, script))
+    }
+}
