@@ -25,15 +25,12 @@ use crate::{INIT_ARGUMENTS, Machine, image};
 const MAX_COMMAND_LINE: usize = 2047;
 
 const KERNEL_OPTIONS: &[&str] = &[
-    "console=ttyS0 loglevel=5 panic=-1 rootfstype=virtiofs root=host ro",
+    "console=ttyS0 loglevel=5 panic=-1 reboot=triple rootfstype=virtiofs root=host ro",
     // A busy host stalls virtual CPUs, which the kernel must not take for broken clocks or hangs.
     "tsc=reliable no_timer_check nosoftlockup nmi_watchdog=0 rcupdate.rcu_cpu_stall_timeout=300",
     // The rest only shortens the boot.
-    "cryptomgr.notests noresume raid=noautodetect 8250.nr_uarts=1 audit=0 lsm=lockdown,yama",
+    "cryptomgr.notests noresume 8250.nr_uarts=1 audit=0",
 ];
-
-/// Work that a guest without disks, network or display can do without.
-const SKIPPED_INITCALLS: &[&str] = &[];
 
 /// The processes of a running guest.
 pub struct Qemu {
@@ -65,10 +62,6 @@ fn tsc_khz() -> u64 {
 
 fn command_line(machine: &Machine) -> Result<OsString> {
     let mut words: Vec<String> = KERNEL_OPTIONS.iter().map(|&word| word.into()).collect();
-    words.push(format!(
-        "initcall_blacklist={}",
-        SKIPPED_INITCALLS.join(",")
-    ));
     words.push(format!("tsc_early_khz={}", tsc_khz()));
     if !machine.profile.has_meltdown {
         words.push("mitigations=off".into());
@@ -93,6 +86,17 @@ fn command_line(machine: &Machine) -> Result<OsString> {
         line.len()
     );
     Ok(line)
+}
+
+/// Virtual CPUs that far outnumber real ones would spend their time spinning for each other's
+/// locks. One thread that runs them in turn moves on at each PAUSE: 72 boot 7 times as fast on 2.
+fn accelerator(cpus: u32) -> &'static str {
+    let cores = thread::available_parallelism().map_or(1, usize::from);
+    if cpus as usize > 4 * cores.max(2) {
+        "tcg,thread=single"
+    } else {
+        "tcg,thread=multi"
+    }
 }
 
 fn plugin_option(machine: &Machine, model: &Path) -> OsString {
@@ -150,7 +154,7 @@ impl Qemu {
         let memory = machine.memory_mib();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-nic", "none"])
-            .args(["-accel", "tcg,thread=multi"])
+            .args(["-accel", accelerator(machine.cpus)])
             .arg("-machine")
             .arg(format!(
                 "{board},memory-backend=ram,i8042=off,vmport=off,smm=off"
@@ -179,8 +183,9 @@ impl Qemu {
             add_device(&mut qemu, machine, slot, device);
         }
         let mut kernel = assets.kernel.join("vmlinuz");
-        // It is the unpacking code that picks a random address.
-        if !machine.kaslr {
+        // It is the unpacking code that picks a random address. And on waking, QEMU would load an
+        // unpacked kernel anew, over the running one.
+        if !machine.kaslr && !machine.suspend {
             kernel = image::fastest(&kernel);
         }
         qemu.arg("-kernel").arg(kernel);

@@ -24,7 +24,7 @@ const ESCAPE: u8 = 0x1d;
 const LAST_INTERRUPT: u32 = 3;
 /// How long the command may take over a request to terminate.
 const GRACE: Duration = Duration::from_secs(10);
-/// How long the kernel may take to power off.
+/// How long the kernel may take to shut down.
 const SHUTDOWN: Duration = Duration::from_secs(120);
 
 pub enum Ending {
@@ -100,7 +100,7 @@ struct Relay {
     interrupts: u32,
     /// When to stop waiting, and what the ending is then.
     deadline: Option<(Instant, Ending)>,
-    /// What init said before it powered off.
+    /// What init said before it shut down.
     verdict: Option<Ending>,
 }
 
@@ -140,12 +140,12 @@ impl Relay {
         Ok(())
     }
 
-    /// Waits for the power to go off: the kernel may still have something to say.
+    /// Waits for QEMU to exit: the kernel may still have something to say.
     fn conclude(&mut self, verdict: Ending) {
         self.raw_mode = None;
         self.verdict = Some(verdict);
-        self.send(Some(Message::PowerOff));
-        self.give_up_after(SHUTDOWN, Ending::Failed("cannot power off".into()));
+        self.send(Some(Message::Stop));
+        self.give_up_after(SHUTDOWN, Ending::Failed("cannot shut down".into()));
     }
 
     fn on_signal(&mut self, signal: i32) {

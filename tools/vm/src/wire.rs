@@ -40,7 +40,7 @@ pub enum Message {
     /// Host: the terminal has this many rows and columns.
     Resize(u16, u16),
     /// Host: everything has arrived.
-    PowerOff,
+    Stop,
 }
 
 /// The command and its surroundings. All paths are absolute and the same on both sides.
@@ -136,7 +136,7 @@ impl Message {
     pub fn write(&self, to: &mut impl Write) -> io::Result<()> {
         to.write_all(&match self {
             Self::Hello => frame(b'H', &[]),
-            Self::PowerOff => frame(b'P', &[]),
+            Self::Stop => frame(b'P', &[]),
             Self::Started => frame(b'S', &[]),
             Self::Output(descriptor, bytes) => frame(*descriptor, bytes),
             Self::WantInput => frame(b'W', &[]),
@@ -158,7 +158,7 @@ impl Message {
             (0, _) => Self::Input(body),
             (1 | 2, _) => Self::Output(kind, body),
             (b'H', []) => Self::Hello,
-            (b'P', []) => Self::PowerOff,
+            (b'P', []) => Self::Stop,
             (b'S', []) => Self::Started,
             (b'W', []) => Self::WantInput,
             (b'X', &[status]) => Self::Exit(status),

@@ -55,8 +55,9 @@ fn serve(host: &Host, port: &mut File) -> Result<u8> {
     let mut port = port.try_clone()?;
     thread::spawn(move || {
         while let Ok(message) = Message::read(&mut port) {
-            if message == Message::PowerOff {
-                let _ = reboot(RebootCommand::PowerOff);
+            if message == Message::Stop {
+                // QEMU exits on a reset. Powering off would fail after a suspend.
+                let _ = reboot(RebootCommand::Restart);
             }
             let _ = orders.send(message);
         }
@@ -65,7 +66,7 @@ fn serve(host: &Host, port: &mut File) -> Result<u8> {
     command::run(&job, host, inbox)
 }
 
-/// Is the guest's init: sets up its files, runs the host's command and powers off.
+/// Is the guest's init: sets up its files, runs the host's command and stops the machine.
 ///
 /// # Errors
 ///
@@ -83,7 +84,7 @@ pub fn guest_init() -> Result<Infallible> {
         Ok(status) => Message::Exit(status),
         Err(error) => Message::Failed(format!("{error:#}")),
     });
-    // QEMU may still hold some of our output, so it is for the host to say when to power off.
+    // QEMU may still hold some of our output, so it is for the host to say when to stop.
     loop {
         thread::park();
     }
