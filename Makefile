@@ -1,0 +1,49 @@
+# SPDX-License-Identifier: MIT OR Apache-2.0
+# "make help" lists the targets. Everything is built in build/; downloads go to the cache.
+
+HYPERTRACE_CACHE ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/hypertrace
+export HYPERTRACE_CACHE
+export HYPERTRACE_BUILD := $(CURDIR)/build
+export CARGO_TARGET_DIR := $(HYPERTRACE_BUILD)/cargo
+
+CARGO ?= cargo
+cargo-flags := --release --locked --manifest-path tools/Cargo.toml
+in-root := scripts/in-root
+
+MAKEFLAGS += --no-print-directory
+.DEFAULT_GOAL := $(if $(KDIR),own-module,all)
+.NOTPARALLEL:
+.PHONY: all bootstrap tools module own-module test test-tools lint docs clean help
+
+all: tools module ## Build the tools, and the module for the guest's kernel
+
+bootstrap:
+	@scripts/bootstrap
+
+tools: ## Build build/bin/hypertrace and the libraries
+	@command -v $(CARGO) >/dev/null || { echo "cargo is missing: install Rust with rustup" >&2; exit 1; }
+	@scripts/install-packages @scripts/host-packages
+	$(CARGO) build $(cargo-flags) --workspace
+	@install -CD -t build/bin build/cargo/release/hypertrace
+	@install -CD -t build/lib build/cargo/release/libhypertrace_*.so
+
+# $(call kbuild,KERNEL): builds the module for one of the cached kernels.
+kbuild = mkdir -p build/$(1) && $(in-root) make -s -C $(HYPERTRACE_CACHE)/kernels/$(1)/build \
+	M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/$(1) $(2) modules
+
+module: bootstrap ## Build build/stock/hypertrace_rs.ko; with KDIR=..., for your own kernel
+	$(call kbuild,stock)
+
+own-module:
+	@scripts/check-kdir "$(KDIR)"
+	@mkdir -p build/own
+	$(MAKE) -C "$(KDIR)" M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/own modules
+	@echo "Built build/own/hypertrace_rs.ko"
+
+include $(sort $(wildcard make/*.mk))
+
+clean: ## Remove build/, and keep the cache
+	rm -rf build
+
+help: ## Show this list
+	@sed -n 's/^\([a-z-]*\):.*## /\1\t/p' $(MAKEFILE_LIST) | expand -t 14
