@@ -1,0 +1,244 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Modules and their functions.
+
+use std::fs;
+use std::io;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
+use std::time::SystemTime;
+
+use super::binary::Binary;
+use super::names;
+use super::search::{Search, hex};
+use super::symbols::{Symbol, Table};
+
+/// What a recording knows about a file.
+pub(crate) struct Identity {
+    pub build_id: Vec<u8>,
+    /// When the recording was written, for files that have no build id.
+    pub recorded: Option<SystemTime>,
+    pub search: Arc<Search>,
+}
+
+enum Source {
+    /// An ELF file, opened when it is first needed.
+    File(Identity, OnceLock<Result<Binary, String>>),
+    /// Code without a file. Its symbols have run-time addresses.
+    Memory { base: u64, table: Table },
+}
+
+/// An executable, a library, the kernel, a kernel module or a process's generated code.
+pub struct Module {
+    path: PathBuf,
+    name: String,
+    source: Source,
+    /// Why the file that is in use may be the wrong one.
+    doubt: OnceLock<String>,
+    /// The function that stands for all the code outside known functions.
+    pub(super) rest: OnceLock<u32>,
+}
+
+/// Compares build ids, of which old recordings keep 20 bytes, padded with zeros.
+fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
+    let byte = |id: &[u8], index| id.get(index).copied().unwrap_or(0);
+    (0..20).all(|index| byte(recorded, index) == byte(actual, index))
+}
+
+impl Module {
+    fn new(path: &Path, source: Source) -> Self {
+        let name = path.file_name().unwrap_or(path.as_os_str());
+        Self {
+            name: name.to_string_lossy().into_owned(),
+            path: path.to_owned(),
+            source,
+            doubt: OnceLock::new(),
+            rest: OnceLock::new(),
+        }
+    }
+
+    /// `binary` is the file, if it is at hand already.
+    pub(crate) fn file(path: &Path, identity: Identity, binary: Option<Binary>) -> Self {
+        let binary = binary.map_or_else(OnceLock::new, |binary| Ok(binary).into());
+        Self::new(path, Source::File(identity, binary))
+    }
+
+    pub(crate) fn memory(name: &str, base: u64, symbols: Vec<Symbol>) -> Self {
+        let table = Table::new(symbols);
+        Self::new(Path::new(name), Source::Memory { base, table })
+    }
+
+    /// The file's name, or one in brackets such as `[vdso]` or `[kernel]`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The path on the recording machine.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// The size of the loaded file, from its first page to the end of its contents.
+    pub fn size(&self) -> Option<u64> {
+        let binary = self.binary()?;
+        let last = binary.segments.last()?;
+        let end = last.address.wrapping_add(last.file.end - last.file.start);
+        Some(end.wrapping_sub(binary.base))
+    }
+
+    fn open(&self, identity: &Identity) -> Result<Binary, String> {
+        let (path, wanted) = (self.path.display(), &identity.build_id);
+        let mut problem = None;
+        for place in identity.search.binaries(&self.path, wanted) {
+            match Binary::open_as(&place, &self.path, identity.search.clone()) {
+                Ok(binary) if wanted.is_empty() => {
+                    let changed = fs::metadata(&place).and_then(|file| file.modified()).ok();
+                    if identity
+                        .recorded
+                        .is_some_and(|recorded| changed > Some(recorded))
+                    {
+                        self.doubt.get_or_init(|| {
+                            format!("{path} is newer than the recording, which has no build id for it: if it has changed, its part of the output is wrong")
+                        });
+                    }
+                    return Ok(binary);
+                }
+                Ok(binary) if same_build(wanted, binary.build_id()) => return Ok(binary),
+                Ok(_) => {
+                    problem = Some(format!(
+                        "{path} has changed since it was recorded with build id {}",
+                        hex(wanted)
+                    ));
+                }
+                Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+                Err(error) => _ = problem.get_or_insert(format!("{}: {error}", place.display())),
+            }
+        }
+        Err(problem.unwrap_or_else(|| format!("{path} was not found")))
+    }
+
+    pub(crate) fn binary(&self) -> Option<&Binary> {
+        match &self.source {
+            Source::File(identity, binary) => {
+                binary.get_or_init(|| self.open(identity)).as_ref().ok()
+            }
+            Source::Memory { .. } => None,
+        }
+    }
+
+    /// What was wrong with the file, if it has been looked for.
+    pub(crate) fn problem(&self) -> Option<&str> {
+        match &self.source {
+            Source::File(_, binary) => binary
+                .get()?
+                .as_ref()
+                .err()
+                .or(self.doubt.get())
+                .map(|text| &**text),
+            Source::Memory { .. } => None,
+        }
+    }
+
+    pub(super) fn table(&self) -> Option<&Table> {
+        match &self.source {
+            Source::File(..) => Some(self.binary()?.table()),
+            Source::Memory { table, .. } => Some(table),
+        }
+    }
+
+    /// The address that the symbols use for the first byte of the module.
+    pub(super) fn base(&self) -> u64 {
+        match self.source {
+            Source::File(..) => self.binary().map_or(0, |binary| binary.base),
+            Source::Memory { base, .. } => base,
+        }
+    }
+}
+
+/// How a function takes part in the call tree.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Role {
+    Plain,
+    /// Passes control on: what it jumps to takes its place.
+    Stub,
+    /// A `ret` instruction in another place, which belongs to whoever jumps to it.
+    ReturnThunk,
+    /// The kernel's `__switch_to`, from where the next task runs.
+    TaskSwitch,
+    /// A call target in code without symbols. Its end is unknown.
+    Unbounded,
+    /// Not a function, but the code of a module that is in no known function.
+    Rest,
+}
+
+/// A function, the same in every process that maps its module.
+pub struct Function {
+    pub(crate) index: u32,
+    pub(crate) role: Role,
+    module: Arc<Module>,
+    offset: u64,
+    symbols: Vec<Box<str>>,
+    name: OnceLock<String>,
+}
+
+impl Function {
+    pub(super) fn new(
+        index: usize,
+        role: Role,
+        module: &Arc<Module>,
+        offset: u64,
+        symbols: &[Box<str>],
+    ) -> Self {
+        let role = match symbols.first() {
+            Some(symbol) if names::is_stub(symbol) => Role::Stub,
+            Some(symbol) if &**symbol == "__switch_to" => Role::TaskSwitch,
+            _ if symbols.iter().any(|symbol| names::is_return_thunk(symbol)) => Role::ReturnThunk,
+            _ => role,
+        };
+        Self {
+            index: index as u32,
+            role,
+            module: module.clone(),
+            offset,
+            symbols: symbols.to_vec(),
+            name: OnceLock::new(),
+        }
+    }
+
+    /// A small number for use as an index. It may differ from run to run: never sort by it.
+    pub fn index(&self) -> usize {
+        self.index as usize
+    }
+
+    /// The demangled name. Without a symbol it is `sub_OFFSET`, and for code that is in no known
+    /// function, the module's name in brackets.
+    pub fn name(&self) -> &str {
+        self.name.get_or_init(|| match self.symbols.first() {
+            Some(symbol) => names::demangle(symbol),
+            None if self.role == Role::Rest => {
+                format!("[{}]", self.module.name.trim_matches(['[', ']']))
+            }
+            None => format!("sub_{:x}", self.offset),
+        })
+    }
+
+    /// The name as the symbol table has it.
+    pub fn symbol(&self) -> Option<&str> {
+        self.symbols.first().map(|symbol| &**symbol)
+    }
+
+    /// Whether `name` is one of the function's names, in the sense of [`Binary::find`].
+    pub fn is_called(&self, name: &str) -> bool {
+        self.name() == name || self.symbols.iter().any(|symbol| names::means(name, symbol))
+    }
+
+    /// The module that holds the function.
+    pub fn module(&self) -> &Module {
+        &self.module
+    }
+
+    /// The module offset of the first instruction.
+    pub fn offset(&self) -> u64 {
+        self.offset
+    }
+}
