@@ -21,3 +21,5 @@ mod profile;
 mod pt;
 #[cfg(not(test))]
 mod qemu;
+#[cfg(test)]
+mod tests;

@@ -6,6 +6,7 @@
 
 use super::apic::PERFORMANCE_ENTRY_MSR;
 use super::board::Entry;
+use super::detour::Detour;
 use super::guest::{CR3, CR4, RAX, RBX, RCX, RDX, RIP};
 use super::vcpu::{Position, Vcpu};
 use crate::block::{Block, PAGE_OFFSET};
@@ -134,7 +135,8 @@ impl Vcpu {
         self.settle(board);
         let count = self.cpu.counters.rdpmc(self.guest.get(RCX) as u32)?;
         self.guest.set_pair(count);
-        Some(self.locate(block).end())
+        let next = self.locate(block).end();
+        self.step_over(board, block, next)
     }
 
     /// Returns where to go on, or `None` to let QEMU fault. PTWRITE ends its `block`.
@@ -158,7 +160,15 @@ impl Vcpu {
             .pt
             .as_mut()?
             .ptwrite(value, decoded.size, [ip, next]);
+        self.step_over(board, block, next)
+    }
+
+    fn step_over(&mut self, board: &mut Entry, block: Block, next: u64) -> Option<u64> {
+        let detour = block.last() != 0 && self.detour.is_none();
+        if detour {
+            self.detour = Some(Detour::begin(&mut self.guest, next));
+        }
         self.settle(board);
-        Some(next)
+        (!detour).then_some(next)
     }
 }

@@ -11,9 +11,9 @@ use crate::instruction::Source;
 use crate::machine::{Machine, bit};
 
 /// QEMU's names for the registers. The general ones are in the order of their encoding.
-const NAMES: [&str; 23] = [
+const NAMES: [&str; 25] = [
     "rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13",
-    "r14", "r15", "rip", "cs", "cr0", "cr3", "cr4", "fs_base", "gs_base",
+    "r14", "r15", "rip", "cs", "cr0", "cr3", "cr4", "fs_base", "gs_base", "eflags", "ss",
 ];
 
 /// An index into [`NAMES`].
@@ -27,10 +27,12 @@ pub const RBX: Register = Register(3);
 pub const RSP: Register = Register(4);
 const R8: Register = Register(8);
 pub const RIP: Register = Register(16);
-const CS: Register = Register(17);
+pub const CS: Register = Register(17);
 const CR0: Register = Register(18);
 pub const CR3: Register = Register(19);
 pub const CR4: Register = Register(20);
+pub const FLAGS: Register = Register(23);
+pub const SS: Register = Register(24);
 
 impl From<Source> for Register {
     fn from(source: Source) -> Self {
@@ -118,7 +120,7 @@ impl Guest {
             .map_or(0, little_endian)
     }
 
-    /// Writes a general register.
+    /// Writes any register but the instruction pointer.
     pub fn set(&mut self, register: Register, value: u64) {
         let (handle, bytes) = (self.handles[register.0] as Handle, value.to_le_bytes());
         // SAFETY: By the type's invariants. QEMU only reads the array's two public fields.

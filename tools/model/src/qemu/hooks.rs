@@ -75,7 +75,7 @@ pub extern "C" fn reset(_: u32, _: Word) {
 pub extern "C" fn enter(cpu: u32, block: Word) {
     #[inline(never)]
     fn enter_slowly(cpu: u32, block: Block) {
-        with(cpu, |vcpu, board| vcpu.enter(board, block));
+        skip_to(with(cpu, |vcpu, board| vcpu.enter(board, block)));
     }
     if !with_state(cpu, |vcpu, board| vcpu.enter_quickly(board, Block(block))) {
         enter_slowly(cpu, Block(block));

@@ -4,6 +4,7 @@
 mod api;
 mod apic;
 mod board;
+mod detour;
 mod emulate;
 mod guest;
 mod hooks;

@@ -3,6 +3,7 @@
 
 use super::apic::Apic;
 use super::board::Entry;
+use super::detour::Detour;
 use super::emulate::Fixup;
 use super::guest::{CR3, Guest, RIP, RSP};
 use crate::block::{Block, Mode, PAGE_OFFSET};
@@ -39,6 +40,7 @@ pub struct Vcpu {
     /// The count below which a near branch needs nothing but tracing.
     quiet_until: u64,
     pub fixup: Option<Fixup>,
+    pub detour: Option<Detour>,
     /// Whether the interrupt about to be reported is an exception.
     pub exception: bool,
     pub idt: u64,
@@ -69,6 +71,7 @@ impl Vcpu {
             entered_at: 0,
             quiet_until: 0,
             fixup: None,
+            detour: None,
             exception: false,
             idt: 0,
             resets,
@@ -115,8 +118,14 @@ impl Vcpu {
         true
     }
 
-    /// Enters `block` in any state.
-    pub fn enter(&mut self, board: &mut Entry, block: Block) {
+    /// Enters `block` in any state, or returns the address to go to instead.
+    pub fn enter(&mut self, board: &mut Entry, block: Block) -> Option<u64> {
+        if let Some(detour) = self
+            .detour
+            .take_if(|detour| detour.take_back(&mut self.guest))
+        {
+            return Some(detour.next);
+        }
         self.apply_fixup();
         if self.cpu.tracing() {
             let (start, mode, now) = (self.guest.get(RIP), block.mode(), board.total());
@@ -138,6 +147,7 @@ impl Vcpu {
                 (Position::InBlock, Running { block, start }, now);
         }
         self.settle(board);
+        None
     }
 
     fn trace(&mut self, branch: &Branch, mode: Mode, now: u64) {
@@ -145,9 +155,17 @@ impl Vcpu {
     }
 
     /// QEMU has delivered an interrupt or exception at `from`, to the handler at `to`.
-    pub fn interrupted(&mut self, board: &mut Entry, from: u64, to: u64) {
+    pub fn interrupted(&mut self, board: &mut Entry, mut from: u64, to: u64) {
         self.apply_fixup();
         let (exception, now) = (std::mem::take(&mut self.exception), board.total());
+        if let Some(detour) = &mut self.detour {
+            if detour.claims_delivery(&mut self.guest) {
+                return;
+            }
+            if detour.leads_to(from) {
+                from = detour.next;
+            }
+        }
         if !exception {
             self.count_interrupt(to);
             self.publish(board, 0);
@@ -246,10 +264,11 @@ impl Vcpu {
             self.position = Position::Unwatched;
             deadline[usize::from(!self.running.block.mode().user)] = 0;
         }
-        if self.fixup.is_some() {
+        let unfinished = self.fixup.is_some() || self.detour.is_some();
+        if unfinished {
             deadline = [0; 2];
         }
-        let quiet = self.position == Position::InBlock && self.fixup.is_none();
+        let quiet = self.position == Position::InBlock && !unfinished;
         self.quiet_until = if quiet { board.total() + room } else { 0 };
         board.set_alarms(deadline);
     }
