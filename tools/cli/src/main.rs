@@ -6,6 +6,7 @@
 //! `fn run(args: Args) -> anyhow::Result<ExitCode>`. The exit status is 0 on success, 1 on an
 //! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
+mod manuals;
 #[allow(dead_code)]
 mod parse;
 #[allow(dead_code)]
@@ -29,11 +30,18 @@ struct Cli {
 enum Command {
     /// Run a command in a virtual machine whose processor has PT and LBR
     Vm(vm::Args),
+    /// Print a script that completes these commands in a shell
+    Completions(manuals::CompletionsArgs),
+    /// Write the man pages to a folder
+    #[command(hide = true)]
+    ManPages(manuals::ManPagesArgs),
 }
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
         Command::Vm(args) => vm::run(args),
+        Command::Completions(args) => manuals::completions(args),
+        Command::ManPages(args) => manuals::man_pages(args),
     }
 }
 

@@ -5,9 +5,12 @@
 use std::env;
 use std::path::{self, Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 
 use crate::Machine;
+use crate::source::Source;
+
+const MODEL: &str = "libhypertrace_model.so";
 
 /// The files that a guest is made of.
 pub struct Assets {
@@ -30,37 +33,49 @@ fn cache() -> Result<PathBuf> {
         .context("you have no home folder to keep a cache in: set HYPERTRACE_CACHE")
 }
 
-/// Looks for a product of `make`: where `variable` says, or in the build folder.
-fn built(variable: &str, name: &Path) -> Result<Option<PathBuf>> {
+/// The path that `variable` gives, or else the first of `places` that exists.
+fn locate(variable: &str, places: &[PathBuf]) -> Result<Option<PathBuf>> {
     if let Some(path) = path_from(variable) {
         ensure!(path.is_file(), "${variable} is {path:?}, which is no file");
         return Ok(Some(path));
     }
-    let above_us = env::current_exe()?.ancestors().nth(2).map(Path::to_owned);
-    let folders = path_from("HYPERTRACE_BUILD").into_iter().chain(above_us);
-    Ok(folders.map(|f| f.join(name)).find(|path| path.is_file()))
+    Ok(places.iter().find(|path| path.is_file()).cloned())
 }
 
 impl Assets {
+    /// Finds what `machine` needs, and fetches or builds what is missing.
     pub fn find(machine: &Machine) -> Result<Self> {
         let cache = cache()?;
+        // The command is in bin/ of a build folder or of an installation.
+        let executable = env::current_exe()?;
+        let prefix = executable.ancestors().nth(2).unwrap_or(Path::new("/"));
+        let build = path_from("HYPERTRACE_BUILD").unwrap_or_else(|| prefix.to_owned());
+        let make = |target| Source::find(prefix, &cache)?.make(target);
+
         let kernel = cache.join("kernels").join(&machine.kernel);
-        if !kernel.join("vmlinuz").is_file() {
-            bail!("there is no kernel in {kernel:?}: run make");
+        let module_name = Path::new(&machine.kernel).join("hypertrace_rs.ko");
+        let mut module = locate("HYPERTRACE_MODULE", &[build.join(&module_name)])?;
+        let lacks_module = machine.module && module.is_none();
+        if machine.kernel != "stock" {
+            ensure!(
+                kernel.join("vmlinuz").is_file() && !lacks_module,
+                "the {0} kernel or its module is not built: run \"make {0}\" in the source tree",
+                machine.kernel
+            );
+        } else if lacks_module {
+            module = Some(make("module")?.join(module_name));
+        } else if !kernel.join("release").is_file() {
+            make("bootstrap")?;
         }
-        let module = built(
-            "HYPERTRACE_MODULE",
-            &Path::new(&machine.kernel).join("hypertrace_rs.ko"),
-        )?;
-        ensure!(
-            module.is_some() || !machine.module,
-            "the module is not built: run make, or set HYPERTRACE_MODULE"
-        );
-        let model = if machine.model {
-            let model = built("HYPERTRACE_MODEL", "lib/libhypertrace_model.so".as_ref())?;
-            Some(model.context("the model is not built: run make, or set HYPERTRACE_MODEL")?)
-        } else {
-            None
+
+        let installed = prefix.join("lib/hypertrace").join(MODEL);
+        let places = [build.join("lib").join(MODEL), installed];
+        let model = match machine.model {
+            false => None,
+            true => match locate("HYPERTRACE_MODEL", &places)? {
+                None => Some(make("model")?.join("lib").join(MODEL)),
+                found => found,
+            },
         };
         Ok(Self {
             programs: cache.join("bin"),

@@ -28,7 +28,9 @@ mod machine;
 mod profile;
 mod qemu;
 mod relay;
+mod source;
 mod stdio;
+mod tree;
 mod wire;
 
 pub use guest::guest_init;
