@@ -73,6 +73,8 @@ pub struct Branch {
     pub mispredicted: Option<bool>,
     /// Cycles since the branch before, if the processor tells.
     pub cycles: Option<u16>,
+    /// One of the kernel's `PERF_BR_*`, where 0 is unknown.
+    pub kind: u8,
 }
 
 impl<'a> Sample<'a> {
@@ -86,6 +88,7 @@ impl<'a> Sample<'a> {
                 to,
                 mispredicted: (flags & 0b11 != 0).then_some(flags & 1 != 0),
                 cycles: Some((flags >> 4) as u16).filter(|&cycles| cycles != 0),
+                kind: (flags >> 20 & 15) as u8,
             })
         })
     }

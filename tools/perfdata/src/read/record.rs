@@ -195,8 +195,8 @@ impl PtInfo {
 }
 
 impl<'a> Record<'a> {
-    /// Reads a record whose layout does not depend on its event.
-    pub(super) fn parse(kind: u32, misc: u16, body: &'a [u8]) -> Option<Self> {
+    /// Reads a record whose layout does not depend on its event. `body` lacks the header.
+    pub fn parse(kind: u32, misc: u16, body: &'a [u8]) -> Option<Self> {
         let other = Self::Other { kind, misc, body };
         let mut body = Cursor::new(body);
         Some(match kind {

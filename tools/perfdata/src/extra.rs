@@ -1,0 +1,261 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! What our recordings hold beyond perf's own records.
+//!
+//! These travel in `PERF_RECORD_HEADER_EVENT_TYPE`, an obsolete record that every perf skips in
+//! silence. The body is a magic number, a tag, the payload's size, six words and the payload.
+
+const KIND: u32 = 65;
+const MAGIC: u64 = u64::from_le_bytes(*b"hypertrc");
+const WORDS: usize = 6;
+/// Keeps a record within its 16-bit size.
+pub(crate) const MAX_PAYLOAD: usize = 60 << 10;
+
+/// Why a thread's trace has a hole, when the cause is not a full buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GapCause {
+    /// The thread ran on a CPU that was not traced.
+    OtherCpu,
+    /// The CPU ended its trace with an error.
+    Error,
+    /// An exec raised the thread's privileges, which ends following.
+    Unfollowed,
+}
+
+const GAP_CAUSES: [GapCause; 3] = [GapCause::OtherCpu, GapCause::Error, GapCause::Unfollowed];
+
+/// One of our records. Times are on the clock of the other records. A `pid` or `tid` of
+/// `u32::MAX` stands for the kernel, or for no task in particular.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "the variants describe their fields")]
+pub enum Extra<'a> {
+    /// Nothing was traced from `start` to `end`, which equals `start` if it is unknown.
+    Gap {
+        cause: GapCause,
+        cpu: u32,
+        pid: u32,
+        tid: u32,
+        start: u64,
+        end: u64,
+    },
+    /// The recorder kept a thread waiting.
+    Hold {
+        pid: u32,
+        tid: u32,
+        start: u64,
+        end: u64,
+    },
+    /// The trace data up to the next such record is a copy of the rings, to be decoded on its own.
+    /// Numbers count from 1. The thread hit the trigger, after a slow call of `duration`, or 0.
+    Snapshot {
+        number: u32,
+        time: u64,
+        cpu: u32,
+        pid: u32,
+        tid: u32,
+        duration: u64,
+        reason: &'a [u8],
+    },
+    /// Code that has no file, as it was at `time`.
+    Code {
+        pid: u32,
+        address: u64,
+        time: u64,
+        bytes: &'a [u8],
+    },
+    /// Whole lines of `/proc/kallsyms` or of `/tmp/perf-PID.map`, which add to those before.
+    Symbols { pid: u32, text: &'a [u8] },
+    /// The ELF image of the `[vdso]` of 64-bit processes.
+    Vdso(&'a [u8]),
+    /// Describes the next sample, an LBR snapshot, in the terms of `hypertrace_lbr_snapshot`.
+    Lbr {
+        cause: u32,
+        signal: u32,
+        filter: u32,
+        conditions: u32,
+        name: &'a [u8],
+    },
+}
+
+impl<'a> Extra<'a> {
+    /// Reads a record, given without its header. `None` if it is not ours, or is malformed.
+    pub fn parse(kind: u32, _misc: u16, body: &'a [u8]) -> Option<Self> {
+        let (words, payload) = body.split_first_chunk::<{ 8 * (2 + WORDS) }>()?;
+        let (words, _) = words.as_chunks();
+        let [magic, tag, a, b, c, d, e, f] = std::array::from_fn(|i| u64::from_le_bytes(words[i]));
+        if kind != KIND || magic != MAGIC {
+            return None;
+        }
+        let payload = payload.get(..(tag >> 32) as usize)?;
+        let (pid, tid) = (a as u32, (a >> 32) as u32);
+        Some(match tag as u32 {
+            1 => Self::Gap {
+                cause: *GAP_CAUSES.get(e as usize)?,
+                cpu: d as u32,
+                pid,
+                tid,
+                start: b,
+                end: c,
+            },
+            2 => Self::Hold {
+                pid,
+                tid,
+                start: b,
+                end: c,
+            },
+            3 => Self::Snapshot {
+                number: e as u32,
+                time: b,
+                cpu: d as u32,
+                pid,
+                tid,
+                duration: f,
+                reason: payload,
+            },
+            4 => Self::Code {
+                pid,
+                address: c,
+                time: b,
+                bytes: payload,
+            },
+            5 => Self::Symbols { pid, text: payload },
+            6 => Self::Vdso(payload),
+            7 => Self::Lbr {
+                cause: b as u32,
+                signal: c as u32,
+                filter: d as u32,
+                conditions: e as u32,
+                name: payload,
+            },
+            _ => return None,
+        })
+    }
+
+    /// The kind and the body of the record. A payload beyond [`MAX_PAYLOAD`] is cut off.
+    pub(crate) fn encode(&self) -> (u32, Vec<u8>) {
+        let task = |pid: u32, tid: u32| u64::from(pid) | u64::from(tid) << 32;
+        let (tag, words, payload): (u64, [u64; WORDS], &[u8]) = match *self {
+            Self::Gap {
+                cause,
+                cpu,
+                pid,
+                tid,
+                start,
+                end,
+            } => (
+                1,
+                [task(pid, tid), start, end, cpu.into(), cause as u64, 0],
+                &[],
+            ),
+            Self::Hold {
+                pid,
+                tid,
+                start,
+                end,
+            } => (2, [task(pid, tid), start, end, 0, 0, 0], &[]),
+            Self::Snapshot {
+                number,
+                time,
+                cpu,
+                pid,
+                tid,
+                duration,
+                reason,
+            } => (
+                3,
+                [task(pid, tid), time, 0, cpu.into(), number.into(), duration],
+                reason,
+            ),
+            Self::Code {
+                pid,
+                address,
+                time,
+                bytes,
+            } => (4, [pid.into(), time, address, 0, 0, 0], bytes),
+            Self::Symbols { pid, text } => (5, [pid.into(), 0, 0, 0, 0, 0], text),
+            Self::Vdso(image) => (6, [0; WORDS], image),
+            Self::Lbr {
+                cause,
+                signal,
+                filter,
+                conditions,
+                name,
+            } => (
+                7,
+                [0, cause, signal, filter, conditions, 0].map(u64::from),
+                name,
+            ),
+        };
+        let payload = &payload[..payload.len().min(MAX_PAYLOAD)];
+        let head = [MAGIC, tag | (payload.len() as u64) << 32]
+            .into_iter()
+            .chain(words);
+        let mut body: Vec<u8> = head.flat_map(u64::to_le_bytes).collect();
+        body.extend(payload);
+        // perf checks that the obsolete record would fit.
+        body.resize(body.len().next_multiple_of(8).max(72), 0);
+        (KIND, body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn records_survive_a_round_trip_and_any_cut() {
+        let (cpu, pid, tid, start, end) = (3, 70_000, u32::MAX, 1 << 40, 1 << 41);
+        for extra in [
+            Extra::Gap {
+                cause: GapCause::Unfollowed,
+                cpu,
+                pid,
+                tid,
+                start,
+                end,
+            },
+            Extra::Hold {
+                pid,
+                tid,
+                start,
+                end,
+            },
+            Extra::Snapshot {
+                number: 2,
+                time: start,
+                cpu,
+                pid,
+                tid,
+                duration: 9,
+                reason: b"f",
+            },
+            Extra::Code {
+                pid,
+                address: u64::MAX - 9,
+                time: end,
+                bytes: &[0xc3; 9],
+            },
+            Extra::Symbols {
+                pid,
+                text: b"1000 10 jitted\n",
+            },
+            Extra::Vdso(b"\x7fELF"),
+            Extra::Lbr {
+                cause: 3,
+                signal: 11,
+                filter: 1,
+                conditions: 4,
+                name: b"a.out",
+            },
+        ] {
+            let (kind, body) = extra.encode();
+            assert_eq!(Extra::parse(kind, 0, &body), Some(extra));
+            assert_eq!(Extra::parse(kind + 1, 0, &body), None);
+            for size in 0..body.len() {
+                assert!(Extra::parse(kind, 0, &body[..size]).is_none_or(|cut| cut == extra));
+            }
+        }
+    }
+}

@@ -1,0 +1,176 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Writes perf.data, so that whatever has been written can be read at any moment.
+//!
+//! ```
+//! use hypertrace_perfdata::read::{Reader, Record};
+//! use hypertrace_perfdata::write::{BranchEntry, Header, Records, Stamp, Writer};
+//!
+//! let path = std::env::temp_dir().join(format!("lbr-{}.data", std::process::id()));
+//! let mut writer = Writer::new(std::fs::File::create(&path)?, Header::default())?;
+//! let mut records = Records::default();
+//! records.branches(Stamp::default(), &[BranchEntry { from: 16, to: 32, ..Default::default() }]);
+//! writer.write(&mut records)?;
+//! writer.finish()?;
+//!
+//! let bytes = std::fs::read(&path)?;
+//! std::fs::remove_file(path)?;
+//! let samples = Reader::new(&bytes)?.filter(|entry| matches!(entry, Ok((_, Record::Sample(_)))));
+//! assert_eq!(samples.count(), 1);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
+
+mod header;
+mod records;
+
+use std::fs::File;
+use std::io::{self, IoSlice, Write};
+use std::os::unix::fs::FileExt;
+
+use header::ATTRIBUTE_SIZE;
+pub use header::{Clock, Header, PtHeader};
+pub use records::{BranchEntry, Records, SAMPLE_TYPE, Stamp};
+use records::{pair, words};
+
+const MAGIC: u64 = u64::from_le_bytes(*b"PERFILE2");
+const PIPE_HEADER_SIZE: u64 = 16;
+const FILE_HEADER_SIZE: u64 = 104;
+/// An attribute, and where its ids are.
+const ENTRY_SIZE: u64 = ATTRIBUTE_SIZE as u64 + 16;
+const IDS: u64 = FILE_HEADER_SIZE;
+const ENTRIES: u64 = IDS + 2 * 8;
+const DATA: u64 = ENTRIES + 2 * ENTRY_SIZE;
+
+const HEADER_ATTR: u32 = 64;
+const FINISHED_ROUND: u32 = 68;
+const AUXTRACE: u32 = 71;
+
+/// A file being written. It buffers nothing.
+#[derive(Debug)]
+pub struct Writer {
+    file: File,
+    header: Header,
+    is_pipe: bool,
+    size: u64,
+}
+
+fn file_header(data_size: u64, features: u64) -> Vec<u8> {
+    let sections = [ENTRIES, 2 * ENTRY_SIZE, DATA, data_size, 0, 0];
+    words(
+        &[
+            &[MAGIC, FILE_HEADER_SIZE, ENTRY_SIZE],
+            &sections[..],
+            &[features, 0, 0, 0],
+        ]
+        .concat(),
+    )
+}
+
+impl Writer {
+    /// Begins an empty file. Anything but a regular file gets the pipe form.
+    pub fn new(file: File, header: Header) -> io::Result<Self> {
+        let is_pipe = !file.metadata()?.is_file();
+        let events = header.events();
+        let mut start = Records::default();
+        if is_pipe {
+            start.0 = words(&[MAGIC, PIPE_HEADER_SIZE]);
+            for (attribute, id, _) in &events {
+                start.push(HEADER_ATTR, 0, &[attribute, &words(&[*id])]);
+            }
+        } else {
+            start.0 = file_header(0, 0);
+            start
+                .0
+                .extend(events.iter().flat_map(|(_, id, _)| id.to_le_bytes()));
+            for (index, (attribute, ..)) in (0..).zip(&events) {
+                start.0.extend(attribute);
+                start.0.extend(words(&[IDS + 8 * index, 8]));
+            }
+        }
+        start.0.extend(header.first_records().0);
+        let mut writer = Self {
+            file,
+            header,
+            is_pipe,
+            size: 0,
+        };
+        writer.write(&mut start)?;
+        Ok(writer)
+    }
+
+    fn write_parts<const N: usize>(&mut self, parts: [&[u8]; N]) -> io::Result<()> {
+        let mut slices = parts.map(IoSlice::new);
+        let mut rest = &mut slices[..];
+        IoSlice::advance_slices(&mut rest, 0);
+        while !rest.is_empty() {
+            match self.file.write_vectored(rest) {
+                Ok(0) => return Err(io::ErrorKind::WriteZero.into()),
+                Ok(size) => {
+                    self.size += size as u64;
+                    IoSlice::advance_slices(&mut rest, size);
+                }
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes `records` and empties them.
+    pub fn write(&mut self, records: &mut Records) -> io::Result<()> {
+        self.write_parts([&records.0])?;
+        records.0.clear();
+        Ok(())
+    }
+
+    /// Writes a piece of a CPU's trace, in two halves as a circular buffer has it. It begins at
+    /// `position` of that CPU's stream, ends between two packets, and was collected at `tsc`.
+    pub fn trace(
+        &mut self,
+        cpu: u32,
+        position: u64,
+        tsc: u64,
+        bytes: [&[u8]; 2],
+    ) -> io::Result<()> {
+        let size = bytes[0].len() + bytes[1].len();
+        let padded = size.next_multiple_of(8);
+        let mut record = Records::default();
+        let fields = [
+            padded as u64,
+            position,
+            tsc,
+            pair(cpu, u32::MAX),
+            cpu.into(),
+        ];
+        record.push(AUXTRACE, 0, &[&words(&fields)]);
+        self.write_parts([&record.0, bytes[0], bytes[1], &[0; 7][..padded - size]])
+    }
+
+    /// Writes `records`, and promises that no later one is older than those before the last such
+    /// call. That lets perf sort a long file in little memory.
+    pub fn write_round(&mut self, records: &mut Records) -> io::Result<()> {
+        if !records.0.is_empty() {
+            records.push(FINISHED_ROUND, 0, &[]);
+        }
+        self.write(records)
+    }
+
+    /// Completes the file, and gives its size.
+    pub fn finish(mut self) -> io::Result<u64> {
+        if self.is_pipe {
+            return Ok(self.size);
+        }
+        let data_size = self.size - DATA;
+        let features = self.header.features();
+        let (mut bits, mut table, mut contents) = (0, Vec::new(), Vec::new());
+        let first = self.size + 16 * features.len() as u64;
+        for (feature, content) in features {
+            bits |= 1 << feature;
+            table.extend([first + contents.len() as u64, content.len() as u64]);
+            contents.extend(content);
+        }
+        self.write_parts([&words(&table), &contents])?;
+        self.file.write_all_at(&file_header(data_size, bits), 0)?;
+        Ok(self.size)
+    }
+}

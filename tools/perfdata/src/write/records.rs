@@ -1,0 +1,260 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Encodes records.
+
+use crate::extra::{Extra, MAX_PAYLOAD};
+
+const MMAP: u32 = 1;
+const COMM: u32 = 3;
+const FORK: u32 = 7;
+const SAMPLE: u32 = 9;
+const MMAP2: u32 = 10;
+const AUX: u32 = 11;
+const ITRACE_START: u32 = 12;
+const SWITCH: u32 = 14;
+
+pub(super) const MISC_KERNEL: u16 = 1;
+pub(super) const MISC_USER: u16 = 2;
+const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
+const AUX_TRUNCATED: u64 = 1;
+const READ_AND_EXECUTE: u64 = 5;
+const MAP_PRIVATE: u64 = 2;
+pub(super) const MAX_BUILD_ID: usize = 20;
+
+/// The ids by which records name the file's two events.
+pub(super) const MAIN_EVENT: u64 = 1;
+pub(super) const SIDE_BAND_EVENT: u64 = 2;
+
+/// The `sample_type` of a kernel event whose records [`Records::forward`] takes: thread, time,
+/// CPU and identifier.
+pub const SAMPLE_TYPE: u64 = 1 << 1 | 1 << 2 | 1 << 7 | 1 << 16;
+
+/// Who caused a record, where and when. Time 0 is for the state before the recording.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct Stamp {
+    pub pid: u32,
+    pub tid: u32,
+    pub cpu: u32,
+    pub time: u64,
+}
+
+impl Stamp {
+    /// The stamp that ends a kernel's record of [`SAMPLE_TYPE`].
+    pub fn of(record: &[u8]) -> Option<Self> {
+        let (words, _) = record.last_chunk::<32>()?.as_chunks();
+        let [task, time, cpu] = std::array::from_fn(|index| u64::from_le_bytes(words[index]));
+        Some(Self {
+            pid: task as u32,
+            tid: (task >> 32) as u32,
+            cpu: cpu as u32,
+            time,
+        })
+    }
+
+    fn task(self) -> u64 {
+        pair(self.pid, self.tid)
+    }
+}
+
+pub(super) fn pair(low: u32, high: u32) -> u64 {
+    u64::from(low) | u64::from(high) << 32
+}
+
+pub(super) fn words(words: &[u64]) -> Vec<u8> {
+    words.iter().flat_map(|word| word.to_le_bytes()).collect()
+}
+
+/// `text` with at least one zero after it, and a size that is a multiple of 8.
+pub(super) fn string(text: &[u8]) -> Vec<u8> {
+    let mut padded = text[..text.len().min(MAX_PAYLOAD)].to_vec();
+    padded.resize((padded.len() + 1).next_multiple_of(8), 0);
+    padded
+}
+
+/// A build id as perf stores it: 20 bytes, and how many of them count.
+pub(super) fn fixed_build_id(id: &[u8]) -> ([u8; MAX_BUILD_ID], u8) {
+    let size = id.len().min(MAX_BUILD_ID);
+    let mut fixed = [0; MAX_BUILD_ID];
+    fixed[..size].copy_from_slice(&id[..size]);
+    (fixed, size as u8)
+}
+
+/// One record of an LBR stack.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct BranchEntry {
+    /// The address of the branch.
+    pub from: u64,
+    /// Its destination.
+    pub to: u64,
+    /// Whether it was mispredicted, if known.
+    pub mispredicted: Option<bool>,
+    /// Cycles since the branch before, or 0.
+    pub cycles: u16,
+    /// One of the kernel's `PERF_BR_*`, where 0 is unknown.
+    pub kind: u8,
+}
+
+/// Records in their encoded form, ready for a [`Writer`](super::Writer).
+#[derive(Clone, Debug, Default)]
+pub struct Records(pub(super) Vec<u8>);
+
+impl Records {
+    /// The encoded bytes.
+    pub fn as_bytes(&self) -> &[u8] {
+        &self.0
+    }
+
+    pub(super) fn push(&mut self, kind: u32, misc: u16, parts: &[&[u8]]) {
+        let size = 8 + parts.iter().map(|part| part.len()).sum::<usize>();
+        let size = u16::try_from(size).expect("payloads are cut to fit a record");
+        self.0.extend(kind.to_le_bytes());
+        self.0.extend(misc.to_le_bytes());
+        self.0.extend(size.to_le_bytes());
+        parts.iter().for_each(|part| self.0.extend(*part));
+    }
+
+    fn push_stamped(&mut self, kind: u32, misc: u16, stamp: Stamp, body: &[&[u8]]) {
+        let trailer = words(&[stamp.task(), stamp.time, stamp.cpu.into(), SIDE_BAND_EVENT]);
+        self.push(kind, misc, &[&body.concat(), &trailer]);
+    }
+
+    /// Adds a whole record, header and all, that the kernel made with [`SAMPLE_TYPE`].
+    pub fn forward(&mut self, record: &[u8]) {
+        if let Some((rest, _identifier)) = record.split_last_chunk::<8>() {
+            self.0.extend(rest);
+            self.0.extend(SIDE_BAND_EVENT.to_le_bytes());
+        }
+    }
+
+    /// Says that a process has code from `path` at `range`. The build id may be empty.
+    pub fn mapping(
+        &mut self,
+        stamp: Stamp,
+        range: std::ops::Range<u64>,
+        offset: u64,
+        path: &[u8],
+        build_id: &[u8],
+    ) {
+        let place = words(&[stamp.task(), range.start, range.end - range.start, offset]);
+        let (id, size) = fixed_build_id(build_id);
+        let misc = MISC_USER | if size == 0 { 0 } else { MISC_MMAP_BUILD_ID };
+        let access = words(&[READ_AND_EXECUTE | MAP_PRIVATE << 32]);
+        self.push_stamped(
+            MMAP2,
+            misc,
+            stamp,
+            &[&place, &[size, 0, 0, 0], &id, &access, &string(path)],
+        );
+    }
+
+    /// Says that the kernel, as `[kernel.kallsyms]SYMBOL`, or a `[module]` is at `range`.
+    pub fn kernel_mapping(&mut self, range: std::ops::Range<u64>, symbol_address: u64, name: &str) {
+        let place = words(&[
+            pair(u32::MAX, 0),
+            range.start,
+            range.end - range.start,
+            symbol_address,
+        ]);
+        self.push_stamped(
+            MMAP,
+            MISC_KERNEL,
+            Stamp::default(),
+            &[&place, &string(name.as_bytes())],
+        );
+    }
+
+    /// Introduces a thread that exists already.
+    pub fn thread(&mut self, stamp: Stamp, name: &[u8]) {
+        if stamp.tid != stamp.pid {
+            let family = [
+                pair(stamp.pid, stamp.pid),
+                pair(stamp.tid, stamp.pid),
+                stamp.time,
+            ];
+            self.push_stamped(FORK, MISC_USER, stamp, &[&words(&family)]);
+        }
+        self.push_stamped(
+            COMM,
+            MISC_USER,
+            stamp,
+            &[&words(&[stamp.task()]), &string(name)],
+        );
+    }
+
+    /// Says that the thread is on the CPU as tracing begins.
+    pub fn running(&mut self, stamp: Stamp) {
+        self.push_stamped(ITRACE_START, 0, stamp, &[&words(&[stamp.task()])]);
+        self.push_stamped(SWITCH, 0, stamp, &[]);
+    }
+
+    /// Says that the CPU's buffer was full at this position of its stream, and trace was lost.
+    pub fn trace_lost(&mut self, stamp: Stamp, position: u64) {
+        self.push_stamped(AUX, 0, stamp, &[&words(&[position, 0, AUX_TRUNCATED])]);
+    }
+
+    /// Adds an LBR stack of up to 1024 branches, newest first, to a file whose header has no PT.
+    pub fn branches(&mut self, stamp: Stamp, branches: &[BranchEntry]) {
+        let branches = &branches[..branches.len().min(1024)];
+        let ip = branches.first().map_or(0, |newest| newest.to);
+        let count = branches.len() as u64;
+        let mut body = vec![
+            MAIN_EVENT,
+            ip,
+            stamp.task(),
+            stamp.time,
+            stamp.cpu.into(),
+            count,
+        ];
+        for branch in branches {
+            let prediction = branch
+                .mispredicted
+                .map_or(0, |wrong| if wrong { 1 } else { 2 });
+            let flags =
+                prediction | u64::from(branch.cycles) << 4 | u64::from(branch.kind & 15) << 20;
+            body.extend([branch.from, branch.to, flags]);
+        }
+        let misc = if ip >> 63 == 0 {
+            MISC_USER
+        } else {
+            MISC_KERNEL
+        };
+        self.push(SAMPLE, misc, &[&words(&body)]);
+    }
+
+    /// Adds one of our own records. Code and symbols of any size are split as needed.
+    pub fn extra(&mut self, extra: Extra) {
+        let mut push = |piece: Extra| {
+            let (kind, body) = piece.encode();
+            self.push(kind, 0, &[&body]);
+        };
+        match extra {
+            Extra::Code {
+                pid,
+                address,
+                time,
+                bytes,
+            } => {
+                for (index, bytes) in bytes.chunks(MAX_PAYLOAD).enumerate() {
+                    let address = address + (index * MAX_PAYLOAD) as u64;
+                    push(Extra::Code {
+                        pid,
+                        address,
+                        time,
+                        bytes,
+                    });
+                }
+            }
+            Extra::Symbols { pid, mut text } => {
+                while !text.is_empty() {
+                    let most = &text[..text.len().min(MAX_PAYLOAD)];
+                    let newline = most.iter().rposition(|&byte| byte == b'\n');
+                    let (lines, rest) = text.split_at(newline.map_or(most.len(), |at| at + 1));
+                    push(Extra::Symbols { pid, text: lines });
+                    text = rest;
+                }
+            }
+            _ => push(extra),
+        }
+    }
+}
