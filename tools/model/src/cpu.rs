@@ -65,6 +65,14 @@ impl<M: Machine> Cpu<M> {
         self.recording || self.pt.as_ref().is_some_and(Pt::watches_this_ring)
     }
 
+    /// PT, if it traces every near branch and the LBR none.
+    #[inline(always)]
+    pub fn plain_pt(&mut self) -> Option<&mut Pt<M>> {
+        self.pt
+            .as_mut()
+            .filter(|pt| pt.unfiltered() && !self.recording)
+    }
+
     /// Traces a branch that leaves the context as it is, and tells whether `settle` is needed.
     #[inline(always)]
     pub fn near_branch(&mut self, branch: &Branch, mode: Mode, cycle: u64) -> bool {

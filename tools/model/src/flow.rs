@@ -74,16 +74,21 @@ impl Running {
         self.last().wrapping_add(self.block.last_length())
     }
 
-    /// The branch into `next` after this block has completed, if their offsets leave no doubt.
-    /// That spares reading the instruction pointer, which costs more than all the rest.
+    /// Whether a direct branch that led into `next` was taken, and where that is, if the offsets
+    /// leave no doubt. That spares reading the instruction pointer, which costs more than the rest.
+    #[inline(always)]
+    pub fn direct_target(&self, next: Block) -> Option<(bool, u64)> {
+        let end = self.end();
+        let target = end.wrapping_add_signed(self.block.displacement());
+        let taken = target & PAGE_OFFSET == next.offset();
+        let to = std::hint::select_unpredictable(taken, target, end);
+        (taken != (end & PAGE_OFFSET == next.offset())).then_some((taken, to))
+    }
+
+    /// The direct branch into `next`, on the same terms.
     #[inline(always)]
     pub fn direct_branch(&self, next: Block) -> Option<Branch> {
-        let (end, displacement) = (self.end(), self.block.displacement());
-        let target = end.wrapping_add_signed(displacement);
-        let taken = target & PAGE_OFFSET == next.offset();
-        if taken == (end & PAGE_OFFSET == next.offset()) {
-            return None;
-        }
+        let (taken, to) = self.direct_target(next)?;
         let kind = match self.block.exit() {
             Exit::Conditional if taken => Kind::Taken,
             Exit::Conditional => Kind::NotTaken,
@@ -94,8 +99,8 @@ impl Running {
         Some(Branch {
             kind,
             from: self.last(),
-            next: end,
-            to: if taken { target } else { end },
+            next: self.end(),
+            to,
         })
     }
 

@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
-//! Intel Processor Trace: which packets each branch and register write produces.
+//! Intel Processor Trace: starting and stopping, and what falls due as the trace grows.
 
+mod branches;
 mod output;
 mod packets;
 mod registers;
@@ -8,7 +9,7 @@ mod returns;
 mod timing;
 
 use output::Output;
-use packets::{IpPacket, PSB_END, Packets, TRACE_STOP};
+use packets::{IpPacket, PSB_END, Packets};
 use registers::*;
 pub use registers::{REGISTERS, is_register};
 use returns::Returns;
@@ -16,7 +17,6 @@ use timing::Timing;
 
 use crate::block::Mode;
 use crate::control::{Control, Panel};
-use crate::flow::{Branch, Kind};
 use crate::machine::{Fault, Machine};
 use crate::profile::PtFeatures;
 
@@ -55,6 +55,7 @@ pub struct Pt<M> {
     /// The number of waiting bytes at which something other than a packet is due.
     attention_at: usize,
     interrupt: bool,
+    full_tnts: u8,
 }
 
 impl<M: Machine> Pt<M> {
@@ -77,6 +78,7 @@ impl<M: Machine> Pt<M> {
             to_drop: 0,
             attention_at: 0,
             interrupt: false,
+            full_tnts: 0,
         };
         pt.publish();
         pt
@@ -90,6 +92,10 @@ impl<M: Machine> Pt<M> {
     /// TriggerEn.
     pub fn triggered(&self) -> bool {
         self.registers.triggered()
+    }
+
+    pub fn unfiltered(&self) -> bool {
+        self.unfiltered
     }
 
     /// Whether anything can be traced before the ring changes.
@@ -220,149 +226,6 @@ impl<M: Machine> Pt<M> {
     fn update_live(&mut self) {
         self.live = self.passes() && self.registers.ctl.has(BRANCH_EN);
         self.unfiltered = self.live && !self.registers.ctl.uses_ranges();
-    }
-
-    /// Traces a branch that leaves the context as it is.
-    #[inline(always)]
-    pub fn near_branch(&mut self, branch: &Branch) {
-        if self.unfiltered {
-            self.trace_near(branch);
-        } else if self.triggered() {
-            self.branch(branch, self.context);
-        }
-    }
-
-    #[inline(always)]
-    fn trace_near(&mut self, branch: &Branch) {
-        if branch.opens_frame() {
-            self.returns.push(branch.next);
-        }
-        match branch.kind {
-            Kind::Jump | Kind::Call => {}
-            Kind::Taken | Kind::NotTaken => self.tnt(branch.kind == Kind::Taken, branch.to),
-            Kind::Return if !self.registers.ctl.has(DIS_RETC) && self.returns.pop(branch.to) => {
-                self.tnt(true, branch.to);
-            }
-            _ => self.tip(branch.to),
-        }
-    }
-
-    #[inline(always)]
-    fn tnt(&mut self, taken: bool, ip: u64) {
-        if self.packets.note(taken) {
-            self.send_tnt(ip);
-        }
-    }
-
-    #[inline(never)]
-    fn send_tnt(&mut self, ip: u64) {
-        self.stamp();
-        self.packets.flush_tnt();
-        self.attend(ip);
-    }
-
-    #[inline(never)]
-    fn tip(&mut self, ip: u64) {
-        self.begin_packet();
-        self.packets.ip(IpPacket::Tip, ip);
-        self.attend(ip);
-    }
-
-    /// Traces any branch. `context` is that of its target.
-    #[inline(never)]
-    pub fn branch(&mut self, branch: &Branch, context: Context) {
-        if !self.triggered() {
-            return;
-        }
-        let (was_live, was_in_context) = (self.live, self.in_context);
-        self.set_context(context);
-        if !matches!(branch.kind, Kind::NotTaken | Kind::LoadCr3)
-            || self.in_context && !was_in_context
-        {
-            self.set_ip(branch.to);
-        }
-        let stops =
-            self.in_context && self.registers.in_range(RangeUse::Stop, branch.to) == Some(true);
-        self.in_filter &= !stops;
-
-        if self.to_drop > 1 && !stops {
-            self.to_drop -= 1;
-            return;
-        }
-        let overflowed = self.to_drop > 0;
-        if overflowed {
-            self.end_overflow();
-        }
-        self.update_live();
-
-        if branch.kind == Kind::LoadCr3 && self.in_context && !overflowed {
-            self.begin_packet();
-            self.packets.pip(context.cr3);
-        }
-        match (was_live, self.live) {
-            (true, true) if branch.kind.changes_context() => self.trace_far(branch),
-            (true, true) => self.trace_near(branch),
-            (true, false) => self.leave(branch),
-            (false, true) if overflowed && self.announced_wide == Some(context.mode.wide) => {
-                self.packets.ip(IpPacket::Fup, branch.to);
-            }
-            (false, true) => self.enter(branch.to),
-            // With branches off, they are still the model's only chance to look at the clock.
-            (false, false) if !self.registers.ctl.has(BRANCH_EN) => self.tick(),
-            (false, false) => {}
-        }
-
-        if stops {
-            self.packets.put(&TRACE_STOP);
-            self.drain();
-            self.registers.status |= STOPPED;
-            self.drain();
-        } else if branch.kind != Kind::LoadCr3
-            && !(was_live && self.live && !branch.kind.changes_context())
-        {
-            self.attend(branch.to);
-        }
-    }
-
-    fn trace_far(&mut self, branch: &Branch) {
-        if branch.kind == Kind::LoadCr3 {
-            return;
-        }
-        self.begin_packet();
-        if branch.kind == Kind::Event {
-            self.packets.ip(IpPacket::Fup, branch.from);
-        }
-        self.announce_width();
-        self.packets.ip(IpPacket::Tip, branch.to);
-    }
-
-    fn enter(&mut self, ip: u64) {
-        self.begin_packet();
-        self.announce_width();
-        self.packets.ip(IpPacket::Enable, ip);
-    }
-
-    fn leave(&mut self, branch: &Branch) {
-        self.begin_packet();
-        if branch.kind == Kind::Event {
-            self.packets.ip(IpPacket::Fup, branch.from);
-        }
-        if self.in_context {
-            self.packets.ip(IpPacket::Disable, branch.to);
-        } else {
-            self.packets.disable_without_ip();
-        }
-        // The decoder does not see the calls and returns outside the ranges.
-        if !branch.kind.changes_context() {
-            self.returns.clear();
-        }
-    }
-
-    fn announce_width(&mut self) {
-        let wide = self.context.mode.wide;
-        if self.announced_wide.replace(wide) != Some(wide) {
-            self.packets.mode(wide);
-        }
     }
 
     /// Carries out the PTWRITE that lies from `ip` up to `next`.

@@ -90,7 +90,8 @@ impl Entry {
 
     #[inline(always)]
     pub fn total(&self) -> u64 {
-        self.instructions().iter().sum()
+        let [kernel, user] = self.instructions();
+        kernel + user
     }
 
     /// Has each ring's blocks call the model once its count of instructions reaches `deadline`.

@@ -94,10 +94,8 @@ impl Guest {
             handles
         });
         // SAFETY: The function has no preconditions.
-        Self {
-            handles,
-            scratch: unsafe { api::g_byte_array_new() },
-        }
+        let scratch = unsafe { api::g_byte_array_new() };
+        Self { handles, scratch }
     }
 
     /// The bytes that `fill` has QEMU put in the scratch array, if it succeeds.

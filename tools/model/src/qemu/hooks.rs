@@ -77,8 +77,16 @@ pub extern "C" fn enter(cpu: u32, block: Word) {
     fn enter_slowly(cpu: u32, block: Block) {
         skip_to(with(cpu, |vcpu, board| vcpu.enter(board, block)));
     }
-    if !with_state(cpu, |vcpu, board| vcpu.enter_quickly(board, Block(block))) {
-        enter_slowly(cpu, Block(block));
+    #[inline(never)]
+    extern "C" fn enter_otherwise(cpu: u32, block: Word) {
+        if !with_state(cpu, |vcpu, board| vcpu.enter_quickly(board, Block(block))) {
+            enter_slowly(cpu, Block(block));
+        }
+    }
+    if !with_state(cpu, |vcpu, board| {
+        vcpu.enter_conditionally(board, Block(block))
+    }) {
+        enter_otherwise(cpu, block);
     }
 }
 

@@ -78,11 +78,48 @@ impl Vcpu {
         }
     }
 
+    /// Enters `block` if a conditional branch led there and only PT wants it. This is most of the
+    /// model's work, so it makes no call and does not itself branch on the direction taken.
+    #[inline(always)]
+    pub fn enter_conditionally(&mut self, board: &mut Entry, block: Block) -> bool {
+        let now = board.total();
+        if self.running.block.exit() != Exit::Conditional || !self.completed_quietly(now) {
+            return false;
+        }
+        let (Some((taken, start)), Some(pt)) =
+            (self.running.direct_target(block), self.cpu.plain_pt())
+        else {
+            return false;
+        };
+        (self.running, self.entered_at) = (Running { block, start }, now);
+        if pt.note(taken) {
+            self.send_tnt(board);
+        }
+        true
+    }
+
+    // With the callback's own ABI this can be a tail call.
+    #[inline(never)]
+    extern "C" fn send_tnt(&mut self, board: &mut Entry) {
+        if let Some(pt) = &mut self.cpu.pt {
+            pt.send_tnt(self.running.start);
+            if pt.interrupting() {
+                self.settle(board);
+            }
+        }
+    }
+
+    /// Whether the running block reached its last instruction, and nothing else is due.
+    #[inline(always)]
+    fn completed_quietly(&self, now: u64) -> bool {
+        now < self.quiet_until && now != self.entered_at
+    }
+
     /// Enters `block` if a near branch or none led there, and nothing else is due.
     #[inline(always)]
     pub fn enter_quickly(&mut self, board: &mut Entry, block: Block) -> bool {
         let (now, left) = (board.total(), self.running);
-        if now >= self.quiet_until || now == self.entered_at {
+        if !self.completed_quietly(now) {
             return false;
         }
         let branch = match left.direct_branch(block) {

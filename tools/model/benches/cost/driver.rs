@@ -1,0 +1,114 @@
+// SPDX-License-Identifier: GPL-2.0-or-later
+//! The driver's cost in guest instructions and MSR accesses, which `driver.c` counts.
+
+use std::collections::HashMap;
+
+use hypertrace_testing::{Scratch, checkout};
+
+use crate::{Target, heading, row};
+
+/// Stopping and starting, the top-of-stack index, and three registers for each of 32 records.
+const LEAST_LBR_ACCESSES: f64 = 2.0 + 1.0 + 3.0 * 32.0;
+
+/// perf's switch comes last, since it leaves hooks in the scheduler for a while.
+const SCRIPT: &str = "
+    mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing
+    rmmod hypertrace_rs
+    ./driver syscall bare-syscall
+    ./driver switch bare-switch
+    modprobe hypertrace_rs
+    for work in syscall switch cr3-switch follow-switch perf-switch \
+        empty-cycle perf-cycle our-cycle lbr-save; do ./driver $work; done
+    ./driver stream untraced
+    hypertrace record -o /dev/null --buffer 4M -- ./driver stream our-stream
+    echo 2 >/proc/sys/kernel/kptr_restrict
+    perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid --no-switch-events \
+        -e intel_pt//u ./driver stream perf-stream";
+
+pub fn run() {
+    let scratch = Scratch::new();
+    let [model, uapi] =
+        ["selftests", "uapi"].map(|folder| format!("-I{}", checkout().join(folder).display()));
+    scratch.compile(
+        "driver",
+        include_str!("driver.c"),
+        &["-O2", "-Wall", &model, &uapi],
+    );
+    let output = scratch.guest(&["--cpu", "skylake", "--cpus", "2"], SCRIPT);
+    let figures: HashMap<_, f64> = output
+        .lines()
+        .filter_map(|line| line.split_once(' '))
+        .map(|(name, value)| (name, value.parse().unwrap()))
+        .collect();
+    let figure = |work: &str, unit: &str| figures[format!("{work}.{unit}").as_str()];
+    let instructions = |work: &str| figure(work, "instructions");
+    let per_switch = |work, without| (instructions(work) - instructions(without)) / 2.0;
+    let per_tick = instructions("untraced") / figure("untraced", "ticks");
+    let per_mib = |work| {
+        (instructions(work) - per_tick * figure(work, "ticks"))
+            / (figure(work, "bytes") / f64::from(1 << 20))
+    };
+
+    heading("The driver, in guest instructions unless named", "perf");
+    row(
+        "Fuzzer's cycle",
+        instructions("our-cycle"),
+        instructions("perf-cycle"),
+        Target::Ratio(0.4),
+    );
+    row(
+        "  MSR accesses",
+        figure("our-cycle", "msrs"),
+        figure("perf-cycle", "msrs"),
+        Target::Ratio(1.0),
+    );
+    row("  IPIs", figure("our-cycle", "ipis"), 0.0, Target::Zero);
+    row(
+        "  allocations",
+        figure("our-cycle", "allocations"),
+        0.0,
+        Target::Zero,
+    );
+    println!(
+        "{:<52} {:>9}",
+        "  of which two ioctls that do nothing",
+        instructions("empty-cycle")
+    );
+    let perf_switch = per_switch("perf-switch", "switch");
+    row(
+        "Added per switch, by CR3",
+        per_switch("cr3-switch", "switch"),
+        perf_switch,
+        Target::Zero,
+    );
+    row(
+        "Added per switch, following tasks",
+        per_switch("follow-switch", "switch"),
+        perf_switch,
+        Target::Ratio(0.5),
+    );
+    row(
+        "Per MiB streamed, in the kernel",
+        per_mib("our-stream"),
+        per_mib("perf-stream"),
+        Target::Ratio(1.0),
+    );
+    row(
+        "LBR save, MSR accesses (peer: the least possible)",
+        figure("lbr-save", "msrs"),
+        LEAST_LBR_ACCESSES,
+        Target::Ratio(1.1),
+    );
+    row(
+        "Loaded and idle, added per system call",
+        instructions("syscall") - instructions("bare-syscall"),
+        0.0,
+        Target::Zero,
+    );
+    row(
+        "Loaded and idle, added per switch",
+        per_switch("switch", "bare-switch"),
+        0.0,
+        Target::Zero,
+    );
+}
