@@ -6,9 +6,12 @@
 //! `fn run(args: Args) -> anyhow::Result<ExitCode>`. The exit status is 0 on success, 1 on an
 //! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
+mod decode;
 mod manuals;
 #[allow(dead_code)]
 mod parse;
+mod reading;
+mod report;
 #[allow(dead_code)]
 mod terminal;
 mod vm;
@@ -28,6 +31,10 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show calls, instructions and time for each function in a trace
+    Report(report::Args),
+    /// List the calls, instructions, packets or sampled branches of a trace
+    Decode(decode::Args),
     /// Run a command in a virtual machine whose processor has PT and LBR
     Vm(vm::Args),
     /// Print a script that completes these commands in a shell
@@ -39,6 +46,8 @@ enum Command {
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
+        Command::Report(args) => report::run(args),
+        Command::Decode(args) => decode::run(args),
         Command::Vm(args) => vm::run(args),
         Command::Completions(args) => manuals::completions(args),
         Command::ManPages(args) => manuals::man_pages(args),

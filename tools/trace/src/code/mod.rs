@@ -25,7 +25,7 @@ pub(crate) use bytes::Bytes;
 pub(crate) use kernel::{KERNEL, Kernel, Poke, is_kernel};
 pub use lines::{SourceLine, Sources};
 pub use module::{Function, Module};
-pub(crate) use module::{Identity, Role};
+pub(crate) use module::{Identity, Role, VDSO};
 pub use search::Search;
 pub(crate) use space::{Mapping, Space, span};
 pub use symbolizer::Symbolizer;
@@ -97,7 +97,8 @@ pub(crate) struct Code {
     pub search: Arc<Search>,
     /// Every module that has a file.
     pub files: Vec<Arc<Module>>,
-    unknown: Arc<Module>,
+    /// For unmapped addresses, in user space and in the kernel.
+    unknown: [Arc<Module>; 2],
     functions: boxcar::Vec<Function>,
     /// Call targets outside known functions, by their module's rest function and their offset.
     discovered: Mutex<HashMap<(u32, u64), u32>>,
@@ -110,7 +111,8 @@ impl Code {
             kernel: Kernel::default(),
             search: Arc::new(search),
             files: Vec::new(),
-            unknown: Arc::new(Module::memory("[unknown]", 0, Vec::new())),
+            unknown: ["[unknown]", KERNEL]
+                .map(|name| Arc::new(Module::memory(name, 0, Vec::new()))),
             functions: boxcar::Vec::new(),
             discovered: Mutex::default(),
         }
@@ -153,17 +155,23 @@ impl Code {
         &self,
         role: Role,
         module: &Arc<Module>,
+        address: u64,
         offset: u64,
         symbols: &[Box<str>],
     ) -> u32 {
-        self.functions
-            .push_with(|index| Function::new(index, role, module, offset, symbols)) as u32
+        self.functions.push_with(|index| {
+            Function::new(index, role, module, is_kernel(address), offset, symbols)
+        }) as u32
     }
 
     /// The module at `address`, the address as its symbols have it, and the mapping's extent.
     fn resolve(&self, view: View, address: u64) -> (&Arc<Module>, u64, Range<u64>) {
         let Some((range, mapping)) = self.space(view, address).mapping(address) else {
-            return (&self.unknown, address, 0..u64::MAX);
+            return (
+                &self.unknown[usize::from(is_kernel(address))],
+                address,
+                0..u64::MAX,
+            );
         };
         let offset = address.wrapping_sub(mapping.bias);
         let linked = mapping
@@ -181,11 +189,11 @@ impl Code {
         let function = match entry {
             Some(entry) => entry.function.get_or_init(|| {
                 let offset = entry.range.start.wrapping_sub(module.base());
-                self.add_function(Role::Plain, module, offset, &entry.names)
+                self.add_function(Role::Plain, module, address, offset, &entry.names)
             }),
             None => module
                 .rest
-                .get_or_init(|| self.add_function(Role::Rest, module, 0, &[])),
+                .get_or_init(|| self.add_function(Role::Rest, module, address, 0, &[])),
         };
         Place {
             function: *function,
@@ -204,7 +212,7 @@ impl Code {
             .unwrap_or_else(PoisonError::into_inner);
         *discovered
             .entry((rest, offset))
-            .or_insert_with(|| self.add_function(Role::Unbounded, module, offset, &[]))
+            .or_insert_with(|| self.add_function(Role::Unbounded, module, address, offset, &[]))
     }
 
     pub fn locate(&self, view: View, address: u64) -> Location<'_> {

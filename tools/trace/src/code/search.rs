@@ -55,7 +55,7 @@ impl Search {
     }
 
     pub(super) fn binaries(&self, path: &Path, build_id: &[u8]) -> Vec<PathBuf> {
-        let mut places = if path.starts_with("[vdso]") {
+        let mut places = if path.starts_with(super::VDSO) {
             Vec::new()
         } else {
             self.rooted(path)

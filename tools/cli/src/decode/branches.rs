@@ -1,0 +1,73 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Lists LBR samples.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use hypertrace_trace::Sources;
+
+use super::listing::Listing;
+use crate::terminal::escape;
+
+pub fn list(listing: &mut Listing, last: Option<u64>) -> Result<()> {
+    let (trace, selection) = (&listing.reading.trace, &listing.reading.selection);
+    ensure!(
+        trace.has_samples(),
+        "the file has no LBR samples; try --show calls"
+    );
+    ensure!(
+        !selection.slowest,
+        "LBR samples do not tell how long a call took"
+    );
+    let skip = last.map_or(0, |last| {
+        trace
+            .samples(selection)
+            .count()
+            .saturating_sub(last as usize)
+    });
+    let mut sources = Sources::default();
+    for sample in trace.samples(selection).skip(skip) {
+        listing.put(b"#");
+        listing.stamp(sample.time, sample.thread.tid);
+        write!(
+            listing,
+            "  sample {} of {}",
+            sample.number,
+            escape(&sample.thread.name)
+        )?;
+        if let Some(cpu) = sample.cpu {
+            write!(listing, " on CPU {cpu}")?;
+        }
+        listing.put(b", newest first");
+        listing.end_line()?;
+
+        let mut name = |address| {
+            let location = trace.locate(sample.view, address);
+            match sources.line(&location) {
+                Some(line) => format!("{location} {line}"),
+                None => location.to_string(),
+            }
+        };
+        for branch in &sample.branches {
+            let prediction =
+                branch.mispredicted.map_or(
+                    "-",
+                    |wrong| if wrong { "mispredicted" } else { "predicted" },
+                );
+            let cycles = branch
+                .cycles
+                .map_or("-".into(), |cycles| format!("{cycles} cycles"));
+            let names = format!("{} -> {}", name(branch.from), name(branch.to));
+            write!(
+                listing,
+                "{:<16x} {:<16x} {prediction:<12} {cycles:>12}  {}",
+                branch.from,
+                branch.to,
+                escape(&names)
+            )?;
+            listing.end_line()?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,238 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Basic blocks, decoded once and linked to their successors.
+
+use std::ops::Index;
+
+use foldhash::HashMap;
+use iced_x86::{
+    Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register,
+};
+
+use super::step::Branch;
+use crate::code::{Code, View};
+
+const MAX_INSTRUCTION: usize = 15;
+/// Longer runs of straight code are split.
+pub(crate) const MAX_BLOCK: usize = 255;
+pub(super) const NO_BLOCK: u32 = u32::MAX;
+
+/// What decides where the flow goes after a block.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    /// Nothing: it runs on.
+    Straight,
+    Conditional,
+    Jump,
+    Call,
+    Return,
+    /// A target packet.
+    Indirect(Branch),
+    Ptwrite,
+    /// It runs on, but the CR3 filter may end the trace.
+    WriteCr3,
+    /// The block is empty, because its code is unavailable.
+    Missing,
+    /// The block is empty, because its code is not an instruction.
+    Invalid,
+}
+
+#[derive(Clone, Copy)]
+pub(crate) struct Block {
+    pub address: u64,
+    /// The destination of a direct branch.
+    pub target: u64,
+    /// The blocks that follow it in memory and at its (last) target, once they are known.
+    pub links: [u32; 2],
+    pub function: u32,
+    /// See [`View::at`].
+    pub view: u32,
+    pub size: u8,
+    pub instructions: u8,
+    /// The size of the last instruction.
+    pub last: u8,
+    pub bits: u8,
+    pub end: End,
+    pub is_entry: bool,
+}
+
+impl Block {
+    pub fn next(&self) -> u64 {
+        self.address.wrapping_add(self.size.into())
+    }
+
+    pub fn last_address(&self) -> u64 {
+        self.next().wrapping_sub(self.last.into())
+    }
+}
+
+pub(crate) fn disassemble(code: &[u8], address: u64, bits: u8) -> Decoder<'_> {
+    Decoder::with_ip(bits.into(), code, address, DecoderOptions::NO_INVALID_CHECK)
+}
+
+fn classify(instruction: &Instruction) -> Option<End> {
+    use Mnemonic::{Mov, Ptwrite, Vmlaunch, Vmresume};
+    Some(match (instruction.flow_control(), instruction.mnemonic()) {
+        (FlowControl::Next, Ptwrite) => End::Ptwrite,
+        (FlowControl::Next, Mov) if instruction.op0_register() == Register::CR3 => End::WriteCr3,
+        // Faults and aborts show as asynchronous events.
+        (FlowControl::Next | FlowControl::Exception | FlowControl::XbeginXabortXend, _) => {
+            return None;
+        }
+        (FlowControl::ConditionalBranch, _) => End::Conditional,
+        (FlowControl::UnconditionalBranch, _) if instruction.is_jmp_short_or_near() => End::Jump,
+        (FlowControl::UnconditionalBranch | FlowControl::IndirectBranch, _) => {
+            End::Indirect(Branch::Jump)
+        }
+        // A call of the next instruction fetches the program counter, and never returns.
+        _ if instruction.is_call_near()
+            && instruction.near_branch_target() == instruction.next_ip() =>
+        {
+            return None;
+        }
+        _ if instruction.is_call_near() => End::Call,
+        _ if instruction.is_call_near_indirect() => End::Indirect(Branch::Call),
+        (FlowControl::Return, Mnemonic::Ret) => End::Return,
+        (FlowControl::Return, _) | (_, Vmlaunch | Vmresume) => End::Indirect(Branch::FarReturn),
+        _ => End::Indirect(Branch::FarCall),
+    })
+}
+
+/// The blocks that one thread has decoded.
+pub(crate) struct Blocks<'t> {
+    pub code: &'t Code,
+    blocks: Vec<Block>,
+    by_address: HashMap<(u64, u32, u8), u32>,
+    capacity: usize,
+}
+
+impl<'t> Blocks<'t> {
+    pub fn new(code: &'t Code, capacity: usize) -> Self {
+        Self {
+            code,
+            blocks: Vec::new(),
+            by_address: HashMap::default(),
+            capacity,
+        }
+    }
+
+    /// Forgets everything if there is too much. Indices become invalid.
+    pub(super) fn trim(&mut self) {
+        if self.blocks.len() > self.capacity {
+            self.blocks.clear();
+            self.by_address.clear();
+        }
+    }
+
+    fn decode(&self, view: View, address: u64, bits: u8) -> Block {
+        let place = self.code.place(view, address);
+        let mut block = Block {
+            address,
+            target: 0,
+            links: [NO_BLOCK; 2],
+            function: place.function,
+            view: view.at(address),
+            size: 0,
+            instructions: 0,
+            last: 0,
+            bits,
+            end: End::Straight,
+            is_entry: place.is_entry,
+        };
+        let mut buffer = [0; MAX_BLOCK];
+        let mut decoder = disassemble(self.code.read(view, address, &mut buffer), address, bits);
+        while (decoder.position() as u64) < place.reach.min((MAX_BLOCK - MAX_INSTRUCTION) as u64) {
+            let instruction = decoder.decode();
+            match decoder.last_error() {
+                DecoderError::None => {}
+                _ if block.size > 0 => break,
+                DecoderError::NoMoreBytes => {
+                    return Block {
+                        end: End::Missing,
+                        ..block
+                    };
+                }
+                _ => {
+                    return Block {
+                        end: End::Invalid,
+                        ..block
+                    };
+                }
+            }
+            block.last = instruction.len() as u8;
+            block.size += block.last;
+            block.instructions += 1;
+            if let Some(end) = classify(&instruction) {
+                return Block {
+                    end,
+                    target: instruction.near_branch_target(),
+                    ..block
+                };
+            }
+        }
+        block
+    }
+
+    #[inline(never)]
+    pub(super) fn find(&mut self, view: View, address: u64, bits: u8) -> u32 {
+        let key = (address, view.at(address), bits);
+        if let Some(&index) = self.by_address.get(&key) {
+            return index;
+        }
+        let index = self.blocks.len() as u32;
+        self.blocks.push(self.decode(view, address, bits));
+        self.by_address.insert(key, index);
+        index
+    }
+
+    /// The block at `address`, which is remembered as successor number `link` of block `from`.
+    #[inline(always)]
+    pub(super) fn follow(
+        &mut self,
+        from: u32,
+        link: usize,
+        view: View,
+        address: u64,
+        bits: u8,
+    ) -> u32 {
+        let known = self[from].links[link];
+        if let Some(block) = self.blocks.get(known as usize)
+            && (block.address, block.view, block.bits) == (address, view.at(address), bits)
+        {
+            return known;
+        }
+        let found = self.find(view, address, bits);
+        self.blocks[from as usize].links[link] = found;
+        found
+    }
+
+    /// How many instructions of `block` come before `address`, if one of them starts there.
+    pub(super) fn count_before(&self, view: View, block: &Block, address: u64) -> Option<u8> {
+        if address == block.address {
+            return Some(0);
+        }
+        if address.wrapping_sub(block.address) >= block.size.into() {
+            return None;
+        }
+        let mut buffer = [0; MAX_BLOCK];
+        let code = self
+            .code
+            .read(view, block.address, &mut buffer[..block.size.into()]);
+        let mut instructions = disassemble(code, block.address, block.bits).into_iter();
+        instructions
+            .position(|instruction| instruction.ip() == address)
+            .map(|count| count as u8)
+    }
+
+    pub(super) fn get(&self, index: u32) -> Option<&Block> {
+        self.blocks.get(index as usize)
+    }
+}
+
+impl Index<u32> for Blocks<'_> {
+    type Output = Block;
+
+    fn index(&self, index: u32) -> &Block {
+        &self.blocks[index as usize]
+    }
+}

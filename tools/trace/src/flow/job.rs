@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! A share of the decoding that one thread does at a time.
+
+use std::mem;
+use std::ops::Range;
+
+use super::block::Blocks;
+use super::follower::{Follower, Pause};
+use super::libipt;
+use super::segment::{Segment, find_psb};
+use super::step::{Step, Writer};
+use crate::recording::{Stream, Stretch};
+use crate::{Cause, Engine, Options, Trace};
+
+/// A batch ends at the first PSB after this many steps.
+const BATCH_STEPS: usize = 48 << 10;
+/// A segment with more steps than this is cut into several batches.
+const SEGMENT_STEPS: usize = 128 << 10;
+/// libipt cannot be interrupted, so this bounds the memory that a second opinion takes.
+const MAX_SECOND_OPINION: usize = 128 << 10;
+
+/// The segments that begin in one range of a stretch.
+pub(crate) struct Job<'t> {
+    trace: &'t Trace,
+    stream: &'t Stream,
+    stretch: &'t Stretch,
+    range: Range<u64>,
+    interrupted: Option<Box<Follower<'t>>>,
+}
+
+pub(crate) struct Batch<'t> {
+    pub steps: Vec<Step>,
+    /// What is left of the job.
+    pub rest: Option<Job<'t>>,
+}
+
+impl<'t> Job<'t> {
+    /// Divides `stream` into jobs. Nothing is read yet.
+    pub fn split(
+        trace: &'t Trace,
+        stream: &'t Stream,
+        options: &Options,
+    ) -> impl Iterator<Item = Self> + use<'t> {
+        let size = if options.blocks { 16 << 10 } else { 48 << 10 };
+        stream.stretches.iter().flat_map(move |stretch| {
+            (0..stretch.size().max(1)).step_by(size).map(move |start| {
+                let range = start..(start + size as u64).min(stretch.size());
+                Self {
+                    trace,
+                    stream,
+                    stretch,
+                    range,
+                    interrupted: None,
+                }
+            })
+        })
+    }
+
+    pub fn size(&self) -> u64 {
+        self.range.end.saturating_sub(self.range.start)
+    }
+
+    pub fn work(mut self, blocks: &mut Blocks, options: &Options) -> Batch<'t> {
+        blocks.trim();
+        let mut steps = Vec::with_capacity(BATCH_STEPS);
+        if let Some(follower) = self.interrupted.take() {
+            self.interrupted = self.follow(follower, blocks, &mut steps, None);
+        } else if self.range.start == 0 {
+            steps.extend(self.stretch.opening_gap().map(|(cause, bytes)| Step::Gap {
+                cause,
+                address: 0,
+                bytes,
+            }));
+        }
+        while self.interrupted.is_none() && steps.len() < BATCH_STEPS {
+            let Some(start) = find_psb(self.stretch, self.range.clone()) else {
+                return Batch { steps, rest: None };
+            };
+            let segment = Segment::at(self.stretch, start);
+            self.range.start = start + segment.size as u64;
+            let writer = Writer::new(self.trace, self.stream, options.blocks);
+            if options.engine == Engine::Libipt {
+                steps.append(&mut self.ask_libipt(&segment, blocks, writer).0);
+            } else {
+                let follower = Box::new(Follower::new(segment, self.trace.timing, writer));
+                self.interrupted = self.follow(follower, blocks, &mut steps, Some(options));
+            }
+        }
+        let unfinished = self.interrupted.is_some() || self.size() > 0;
+        Batch {
+            steps,
+            rest: unfinished.then_some(self),
+        }
+    }
+
+    /// The steps, and whether libipt got to the end.
+    fn ask_libipt(
+        &self,
+        segment: &Segment,
+        blocks: &mut Blocks,
+        mut writer: Writer,
+    ) -> (Vec<Step>, bool) {
+        let complete = libipt::follow(
+            segment,
+            self.trace.cpu,
+            self.trace.timing,
+            blocks,
+            &mut writer,
+        );
+        (writer.steps, complete)
+    }
+
+    /// Adds to `steps`, and gives the follower back if it is not done. While none of its steps
+    /// have been handed on, which `retry` tells, libipt may take over from it.
+    fn follow(
+        &self,
+        mut follower: Box<Follower<'t>>,
+        blocks: &mut Blocks,
+        steps: &mut Vec<Step>,
+        retry: Option<&Options>,
+    ) -> Option<Box<Follower<'t>>> {
+        let first = steps.len();
+        follower.out.steps = mem::take(steps);
+        loop {
+            let pause = follower.run(blocks, first + SEGMENT_STEPS);
+            if let Pause::Lost(cause) = pause {
+                let Some(mut replacement) = retry.and_then(|options| {
+                    self.second_opinion(&follower.segment, cause, blocks, options)
+                }) else {
+                    continue;
+                };
+                follower.out.steps.truncate(first);
+                follower.out.steps.append(&mut replacement);
+            }
+            *steps = mem::take(&mut follower.out.steps);
+            return matches!(pause, Pause::Full).then_some(follower);
+        }
+    }
+
+    fn second_opinion(
+        &self,
+        segment: &Segment,
+        cause: Cause,
+        blocks: &mut Blocks,
+        options: &Options,
+    ) -> Option<Vec<Step>> {
+        if segment.size > MAX_SECOND_OPINION || !libipt::may_explain(self.trace.cpu, cause) {
+            return None;
+        }
+        let (steps, complete) = self.ask_libipt(
+            segment,
+            blocks,
+            Writer::new(self.trace, self.stream, options.blocks),
+        );
+        complete.then_some(steps)
+    }
+}

@@ -1,0 +1,25 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! From packets to the path that the processor took.
+//!
+//! A stream is cut at its PSB packets into *segments*, which decode independently and thus in
+//! parallel. Each yields *steps*, which the walk stitches into call stacks.
+
+mod block;
+mod clock;
+mod follower;
+mod job;
+mod libipt;
+mod packet;
+mod pool;
+mod segment;
+mod signals;
+mod step;
+
+pub(crate) use block::{MAX_BLOCK, disassemble};
+pub(crate) use clock::{Clock, Timing};
+pub use packet::Packet;
+pub(crate) use packet::{NoPacket, PSB, Parser};
+pub(crate) use pool::{Feed, Pool};
+pub(crate) use segment::{Segment, find_psb};
+pub(crate) use step::{Branch, Step};

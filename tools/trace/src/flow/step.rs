@@ -1,0 +1,215 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Steps: the flow through one segment, in a form that needs no knowledge of any other.
+
+use super::block::Block;
+use crate::code::{Role, View, is_kernel};
+use crate::recording::Stream;
+use crate::{Cause, Trace};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Branch {
+    /// Also a conditional branch, or straight code that runs into another function.
+    Jump,
+    Call,
+    Return,
+    /// A system call or a software interrupt.
+    FarCall,
+    FarReturn,
+    /// An interrupt, a fault, or the end of tracing.
+    Async,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Step {
+    Time(u64),
+    /// The thread that the side-band records place here at this time.
+    Thread(u32),
+    View(View),
+    /// Instructions of one function. `size` is zero if they are not a single block.
+    Run {
+        address: u64,
+        size: u8,
+        bits: u8,
+        instructions: u32,
+    },
+    /// A branch of `length` bytes at `from`, unless it is a jump within its function.
+    Transfer {
+        branch: Branch,
+        from: u64,
+        length: u8,
+        to: u64,
+        function: u32,
+        is_entry: bool,
+    },
+    /// The flow is at `to`: tracing was `enabled` there, or the decoder found its place.
+    Start {
+        enabled: bool,
+        to: u64,
+        function: u32,
+        is_entry: bool,
+    },
+    /// A branch left the trace. `next` is the instruction that it kept from running.
+    Stop {
+        branch: Branch,
+        next: u64,
+    },
+    /// Zero stands for an unknown address or size.
+    Gap {
+        cause: Cause,
+        address: u64,
+        bytes: u64,
+    },
+    Ptwrite {
+        address: u64,
+        payload: u64,
+    },
+}
+
+/// Writes the steps of one segment, and keeps track of whose code it runs through.
+pub(super) struct Writer<'t> {
+    trace: &'t Trace,
+    stream: &'t Stream,
+    pub steps: Vec<Step>,
+    /// Whether each block gets a step of its own.
+    blocks: bool,
+    /// Instructions that no step counts yet.
+    instructions: u64,
+    time: u64,
+    next_poke: u64,
+    thread: Option<u32>,
+    pub view: View,
+}
+
+impl<'t> Writer<'t> {
+    pub fn new(trace: &'t Trace, stream: &'t Stream, blocks: bool) -> Self {
+        let view = View::default();
+        Self {
+            trace,
+            stream,
+            steps: Vec::new(),
+            blocks,
+            instructions: 0,
+            time: 0,
+            next_poke: 0,
+            thread: None,
+            view,
+        }
+    }
+
+    #[inline(always)]
+    pub fn flush(&mut self) {
+        while self.instructions > 0 {
+            let instructions = u32::try_from(self.instructions).unwrap_or(u32::MAX);
+            self.instructions -= u64::from(instructions);
+            self.steps.push(Step::Run {
+                address: 0,
+                size: 0,
+                bits: 0,
+                instructions,
+            });
+        }
+    }
+
+    #[inline(always)]
+    pub fn push(&mut self, step: Step) {
+        self.flush();
+        self.steps.push(step);
+    }
+
+    #[inline(always)]
+    pub fn run(&mut self, block: &Block) {
+        if !self.blocks {
+            self.instructions += u64::from(block.instructions);
+        } else if block.instructions > 0 {
+            let Block {
+                address,
+                size,
+                bits,
+                instructions,
+                ..
+            } = *block;
+            self.steps.push(Step::Run {
+                address,
+                size,
+                bits,
+                instructions: instructions.into(),
+            });
+        }
+    }
+
+    /// Moves the time on. An estimate that overshot is not taken back.
+    #[inline]
+    pub fn time(&mut self, time: u64) {
+        if time > self.time {
+            self.time = time;
+            self.push(Step::Time(time));
+            if time >= self.next_poke {
+                self.apply_pokes();
+            }
+        }
+    }
+
+    #[cold]
+    fn apply_pokes(&mut self) {
+        (self.view.pokes, self.next_poke) = self.trace.code.pokes_at(self.time);
+        self.push(Step::View(self.view));
+    }
+
+    /// Finds the thread and the address space for a flow that appears at `address`.
+    pub fn arrive(&mut self, address: u64) {
+        let tasks = &self.trace.tasks;
+        let thread = tasks.running(self.stream, self.time);
+        let space = tasks.space(&self.trace.code, thread, self.time, address);
+        if self.thread != Some(thread) || self.view.space != space {
+            (self.thread, self.view.space) = (Some(thread), space);
+            self.push(Step::Thread(thread));
+            self.push(Step::View(self.view));
+        }
+    }
+
+    /// Prepares for a branch whose target came from a packet.
+    #[inline(always)]
+    pub fn approach(&mut self, from: u64, to: u64) {
+        if is_kernel(from) && !is_kernel(to) {
+            self.arrive(to);
+        }
+    }
+
+    pub fn start(&mut self, enabled: bool, to: &Block) {
+        self.push(Step::Start {
+            enabled,
+            to: to.address,
+            function: to.function,
+            is_entry: to.is_entry,
+        });
+    }
+
+    /// Notes that the last instruction of `from` led to `to`.
+    #[inline(always)]
+    pub fn transfer(&mut self, branch: Branch, from: &Block, to: &Block) {
+        if branch != Branch::Jump || from.function != to.function {
+            self.transfer_at(branch, from.last_address(), from.last, to);
+        }
+    }
+
+    #[inline]
+    pub fn transfer_at(&mut self, branch: Branch, from: u64, length: u8, to: &Block) {
+        let (mut function, mut is_entry) = (to.function, to.is_entry);
+        let code = &self.trace.code;
+        if !is_entry
+            && !matches!(branch, Branch::Return | Branch::FarReturn)
+            && code.function(function).role == Role::Rest
+        {
+            (function, is_entry) = (code.discover(self.view, to.address, function), true);
+        }
+        self.push(Step::Transfer {
+            branch,
+            from,
+            length,
+            to: to.address,
+            function,
+            is_entry,
+        });
+    }
+}

@@ -1,0 +1,123 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! An opened trace: its streams, its threads and their code.
+
+mod history;
+mod input;
+mod load;
+mod modules;
+mod packets;
+mod samples;
+mod stream;
+mod tasks;
+
+pub use input::{Cpu, Error, Image, Input};
+pub use packets::PacketAt;
+pub use samples::Sample;
+pub(crate) use stream::{Stream, Stretch};
+use tasks::Tasks;
+pub use tasks::Thread;
+
+use crate::code::{Bytes, Code, Location, View};
+use crate::flow::Timing;
+
+/// A copy of the ring buffers, which decodes on its own.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Counts from 1.
+    pub number: usize,
+    /// When it was taken.
+    pub time: Option<u64>,
+    /// Why it was taken, or nothing.
+    pub reason: String,
+}
+
+/// A recording or a raw stream, ready to be decoded.
+///
+/// Times are nanoseconds on perf's clock.
+pub struct Trace {
+    pub(crate) code: Code,
+    pub(crate) tasks: Tasks,
+    /// In the order of their snapshots. Snapshot 0 holds what belongs to none.
+    pub(crate) streams: Vec<Stream>,
+    pub(crate) timing: Timing,
+    pub(crate) cpu: Option<Cpu>,
+    snapshots: Vec<Snapshot>,
+    /// The file, if it has samples with branches.
+    sampled: Option<Bytes>,
+    warnings: Vec<String>,
+}
+
+impl Trace {
+    fn new(code: Code) -> Self {
+        Self {
+            code,
+            tasks: Tasks::default(),
+            streams: Vec::new(),
+            timing: Timing::default(),
+            cpu: None,
+            snapshots: Vec::new(),
+            sampled: None,
+            warnings: Vec::new(),
+        }
+    }
+
+    /// The bytes of Intel PT data.
+    pub fn size(&self) -> u64 {
+        self.streams
+            .iter()
+            .flat_map(|stream| &stream.stretches)
+            .map(Stretch::size)
+            .sum()
+    }
+
+    /// Whether there are LBR samples.
+    pub fn has_samples(&self) -> bool {
+        self.sampled.is_some()
+    }
+
+    /// Every thread that the recording mentions, whether or not it was traced.
+    pub fn threads(&self) -> &[Thread] {
+        &self.tasks.threads
+    }
+
+    /// The CPUs that have Intel PT data, in order.
+    pub fn cpus(&self) -> Vec<u32> {
+        let cpus: std::collections::BTreeSet<_> = self
+            .streams
+            .iter()
+            .filter_map(|stream| stream.cpu)
+            .collect();
+        cpus.into_iter().collect()
+    }
+
+    /// The snapshots, of which a continuous recording has none.
+    pub fn snapshots(&self) -> &[Snapshot] {
+        &self.snapshots
+    }
+
+    /// The time of the first packet or sample, if the trace has time.
+    pub fn start_time(&self) -> Option<u64> {
+        let packets = self
+            .streams
+            .iter()
+            .filter_map(|stream| self.first_time(stream));
+        packets.chain(self.first_sample_time()).min()
+    }
+
+    /// Names an address.
+    pub fn locate(&self, view: View, address: u64) -> Location<'_> {
+        self.code.locate(view, address)
+    }
+
+    /// What is wrong with the file, and with the binaries that decoding has needed so far.
+    pub fn warnings(&self) -> Vec<String> {
+        let binaries = self.code.files.iter().filter_map(|module| module.problem());
+        self.warnings
+            .iter()
+            .cloned()
+            .chain(binaries.map(str::to_owned))
+            .collect()
+    }
+}

@@ -1,0 +1,118 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Which thread ran where and when, and in which address space.
+
+use std::ops::Range;
+
+use foldhash::HashMap;
+use rangemap::RangeMap;
+
+use super::stream::Stream;
+use crate::State;
+use crate::code::{Code, is_kernel};
+
+/// A thread. The first of every trace stands for code that cannot be attributed.
+#[derive(Debug, Default)]
+pub struct Thread {
+    /// The process id.
+    pub pid: Option<u32>,
+    /// The thread id.
+    pub tid: Option<u32>,
+    /// The last name that it had, or nothing.
+    pub name: String,
+    pub(crate) index: u32,
+    pub(super) process: usize,
+    /// When it was not running, and why.
+    pub(crate) absences: RangeMap<u64, State>,
+}
+
+impl Thread {
+    /// The position in [`Trace::threads`](crate::Trace::threads).
+    pub fn index(&self) -> usize {
+        self.index as usize
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Process {
+    /// Its address spaces, each with the time from which it holds.
+    pub spaces: Vec<(u64, u32)>,
+}
+
+/// The time that one thread spent on a CPU.
+pub(super) struct Slot {
+    pub time: Range<u64>,
+    pub thread: u32,
+}
+
+pub(crate) struct Tasks {
+    pub threads: Vec<Thread>,
+    pub(super) processes: Vec<Process>,
+    /// For each address space, a number that only `exec` changes.
+    pub programs: Vec<u32>,
+    pub(super) slots: HashMap<u32, Vec<Slot>>,
+    /// The best guess at who ran, when no record tells.
+    pub(super) main: u32,
+}
+
+impl Default for Tasks {
+    fn default() -> Self {
+        Self {
+            threads: vec![Thread::default()],
+            processes: vec![Process::default()],
+            programs: vec![0],
+            slots: HashMap::default(),
+            main: 0,
+        }
+    }
+}
+
+impl Tasks {
+    fn slots(&self, stream: &Stream) -> &[Slot] {
+        stream
+            .cpu
+            .and_then(|cpu| self.slots.get(&cpu))
+            .map_or(&[], |slots| slots)
+    }
+
+    /// The turn on the stream's CPU that includes `time`, or else the next. Tracing starts a
+    /// little before the record of a switch is written.
+    pub fn turn(&self, stream: &Stream, time: u64) -> usize {
+        self.slots(stream)
+            .partition_point(|slot| slot.time.end <= time)
+    }
+
+    /// The thread whose turn this is, and since when.
+    pub fn owner(&self, stream: &Stream, turn: usize) -> Option<(u32, u64)> {
+        self.slots(stream)
+            .get(turn)
+            .map(|slot| (slot.thread, slot.time.start))
+    }
+
+    /// The thread that a stream shows at `time`.
+    pub fn running(&self, stream: &Stream, time: u64) -> u32 {
+        let slots = self.slots(stream);
+        let slot = slots.get(self.turn(stream, time)).or(slots.last());
+        slot.map(|slot| slot.thread)
+            .or(stream.thread)
+            .unwrap_or(self.main)
+    }
+
+    /// The address space in which `thread` reaches `address`. A time of zero is unknown.
+    pub fn space(&self, code: &Code, thread: u32, time: u64, address: u64) -> u32 {
+        let spaces = &self.processes[self.threads[thread as usize].process].spaces;
+        let has_code = |space: &&(u64, u32)| {
+            is_kernel(address) || code.spaces[space.1 as usize].mapping(address).is_some()
+        };
+        let found = if time == 0 {
+            spaces.iter().rev().find(has_code).or(spaces.last())
+        } else {
+            // The trace's time lags, so an `exec` may have happened already.
+            let from_now = &spaces[spaces
+                .partition_point(|space| space.0 <= time)
+                .saturating_sub(1)..];
+            from_now.iter().take(3).find(has_code).or(from_now.first())
+        };
+        found.map_or(0, |space| space.1)
+    }
+}
