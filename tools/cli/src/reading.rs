@@ -12,7 +12,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use clap::ValueEnum;
 use hypertrace_perfdata::read;
 use hypertrace_trace::{
-    Context, Cpu, Engine, Error, Event, Image, Input, Last, Options, Selection, Thread, Trace,
+    Context, Cpu, Engine, Error, Event, Image, Input, Last, Options, Selection, Snapshot, Thread,
+    Trace,
 };
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
@@ -134,6 +135,20 @@ fn elf_image(text: &str) -> Result<Image, String> {
 fn memory_image(text: &str) -> Result<Image, String> {
     let (path, address) = text.rsplit_once('@').ok_or("expected FILE@ADDR")?;
     Ok(Image::Memory(path.into(), parse::address(address)?))
+}
+
+/// `snapshot 2: REASON`, safe for a terminal.
+pub fn describe(snapshot: &Snapshot) -> String {
+    let separator = if snapshot.reason.is_empty() { "" } else { ": " };
+    let took = snapshot
+        .duration
+        .map(|ns| format!(", after a call of {}", terminal::duration(ns)));
+    format!(
+        "snapshot {}{separator}{}{}",
+        snapshot.number,
+        terminal::escape(&snapshot.reason),
+        took.unwrap_or_default()
+    )
 }
 
 /// An open trace, and the part of it that is wanted.

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 
 use hypertrace_trace::{Cause, Context, Event, State};
 
-use crate::reading::Reading;
+use crate::reading::{self, Reading};
 use crate::terminal::{self, escape};
 
 const BUFFER_SIZE: usize = 32 << 10;
@@ -145,15 +145,13 @@ impl<'r> Listing<'r> {
                 begin(self, context.time);
                 write!(self, "ptwrite {payload:#x}")?;
             }
-            Event::Snapshot(snapshot) => {
-                begin(self, snapshot.time);
-                let separator = if snapshot.reason.is_empty() { "" } else { ": " };
-                write!(
-                    self,
-                    "snapshot {}{separator}{}",
-                    snapshot.number,
-                    escape(&snapshot.reason)
-                )?;
+            // A lone ring needs no heading.
+            Event::Snapshot(snapshot)
+                if snapshot.time.is_some() || self.reading.trace.snapshots().len() > 1 =>
+            {
+                self.put(b"#");
+                self.stamp(snapshot.time, snapshot.tid);
+                write!(self, "  {}", reading::describe(snapshot))?;
             }
             _ => return Ok(()),
         }

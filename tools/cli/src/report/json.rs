@@ -78,7 +78,7 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
         })
     });
     let snapshots = reading.trace.snapshots().iter().map(|snapshot| {
-        json!({"number": snapshot.number, "time_ns": reading.since_start(snapshot.time), "reason": snapshot.reason})
+        json!({"number": snapshot.number, "time_ns": reading.since_start(snapshot.time), "tid": snapshot.tid, "duration_ns": snapshot.duration, "reason": snapshot.reason})
     });
     let cost = profile.cost();
     json!({

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use hypertrace_trace::Function;
 
 use super::profile::{Cost, FunctionProfile, Profile};
-use crate::reading::Reading;
+use crate::reading::{self, Reading};
 use crate::terminal::{duration, escape, size};
 
 /// A heading, and the cell for each row, if it has one.
@@ -15,6 +15,9 @@ pub type Column<'a, T> = (&'a str, &'a dyn Fn(&T) -> Option<String>);
 
 /// Writes the columns that are not empty. The last is text, and the others are figures.
 pub fn write_columns<T>(out: &mut impl Write, columns: &[Column<T>], rows: &[T]) -> io::Result<()> {
+    if rows.is_empty() {
+        return Ok(());
+    }
     let mut lines = vec![String::new(); rows.len() + 1];
     for (index, (heading, cell)) in columns.iter().enumerate() {
         let cells: Vec<_> = rows.iter().map(cell).collect();
@@ -101,21 +104,22 @@ pub fn write(
             Some(thread.name.clone()).filter(|name| !name.is_empty())
         }),
     ];
-    writeln!(out)?;
-    write_columns(out, &columns, &threads)?;
+    if !threads.is_empty() {
+        writeln!(out)?;
+        write_columns(out, &columns, &threads)?;
+        writeln!(out)?;
+    }
 
-    writeln!(out)?;
     for snapshot in reading.trace.snapshots() {
         let when = reading
             .since_start(snapshot.time)
-            .map(|time| format!(" at {}", duration(time)));
-        let line = format!(
-            "snapshot {}{}: {}",
-            snapshot.number,
-            when.unwrap_or_default(),
-            snapshot.reason
-        );
-        writeln!(out, "{}", escape(line.trim_end_matches([':', ' '])))?;
+            .map(|time| format!(", at {}", duration(time)));
+        writeln!(
+            out,
+            "{}{}",
+            reading::describe(snapshot),
+            when.unwrap_or_default()
+        )?;
     }
     let (instructions, bytes, gaps) = (
         profile.cost().instructions,

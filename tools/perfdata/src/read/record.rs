@@ -34,6 +34,7 @@ const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
 const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 
 const FEATURE_BUILD_ID: u64 = 2;
+const FEATURE_OSRELEASE: u64 = 4;
 const FEATURE_CPUID: u64 = 9;
 const AUXTRACE_INTEL_PT: u32 = 1;
 const AUX_TRUNCATED: u64 = 1;
@@ -47,6 +48,8 @@ const MAX_BUILD_ID: usize = 20;
 pub enum Record<'a> {
     /// The processor, such as `GenuineIntel,6,78,3`.
     Cpu(&'a [u8]),
+    /// The kernel's release, as `uname -r` shows it.
+    Release(&'a [u8]),
     /// The build id that a file had. Old recordings pad it with zeros to 20 bytes.
     BuildId { path: &'a [u8], id: &'a [u8] },
     /// Code was mapped.
@@ -296,6 +299,9 @@ pub(super) fn feature(feature: u64, content: &[u8]) -> Vec<Record<'_>> {
             Record::parse(HEADER_BUILD_ID, misc, body)
         })
         .collect(),
+        FEATURE_OSRELEASE => {
+            Vec::from_iter(content.u32().map(|_| Record::Release(content.string())))
+        }
         FEATURE_CPUID => Vec::from_iter(content.u32().map(|_| Record::Cpu(content.string()))),
         _ => Vec::new(),
     }

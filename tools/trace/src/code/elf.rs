@@ -6,9 +6,14 @@ use addr2line::gimli::{self, UnwindSection};
 use foldhash::HashMap;
 use iced_x86::{Decoder, DecoderOptions, Register};
 use object::{Object, ObjectSection, ObjectSymbol, ObjectSymbolTable};
-use object::{RelocationTarget, SectionKind, SymbolKind};
+use object::{RelocationTarget, SectionFlags, SymbolKind};
 
 use super::symbols::{Binding, Symbol};
+
+/// Goes by the flags, since the sections of a debug file are empty.
+fn is_code(section: &object::Section) -> bool {
+    matches!(section.flags(), SectionFlags::Elf { sh_flags, .. } if sh_flags.contains(object::elf::SHF_EXECINSTR))
+}
 
 /// The named functions, and the labels of assembly code that lie outside them.
 pub(super) fn symbols(file: &object::File) -> Vec<Symbol> {
@@ -24,7 +29,7 @@ pub(super) fn symbols(file: &object::File) -> Vec<Symbol> {
         let name = String::from_utf8_lossy(name);
         // Symbol tables spell out versions: `memcpy@@GLIBC_2.14`.
         let name = name.split('@').next().unwrap_or_default();
-        let is_label = symbol.kind() == SymbolKind::Unknown && section.kind() == SectionKind::Text;
+        let is_label = symbol.kind() == SymbolKind::Unknown && is_code(&section);
         if name.is_empty() || !(is_label || symbol.kind() == SymbolKind::Text) {
             continue;
         }

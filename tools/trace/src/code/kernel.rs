@@ -39,7 +39,8 @@ pub(crate) struct Kernel {
     pub anchor: Option<(String, u64)>,
     /// The `kcore_dir` of `perf record --kcore`.
     pub folder: Option<PathBuf>,
-    pub kallsyms: String,
+    /// Pieces of whole lines.
+    pub kallsyms: Vec<Bytes>,
     pub generated: Vec<Symbol>,
     pub modules: Vec<(Range<u64>, String)>,
     pub captured: Vec<(u64, Bytes)>,
@@ -156,10 +157,14 @@ impl Kernel {
                 .chain(search.cached(&self.build_id, "kallsyms"))
                 .find_map(|path| read_text(&path))
         };
-        match &*self.kallsyms {
-            "" => self.map_symbols(&saved().unwrap_or_default(), &mut space),
-            embedded => self.map_symbols(embedded, &mut space),
-        }
+        let kallsyms = match &self.kallsyms[..] {
+            [] => saved().unwrap_or_default(),
+            pieces => pieces
+                .iter()
+                .map(|piece| String::from_utf8_lossy(piece))
+                .collect(),
+        };
+        self.map_symbols(&kallsyms, &mut space);
         for (range, mapping) in &self.overrides {
             space.map(range.clone(), mapping.clone());
         }

@@ -2,15 +2,13 @@
 
 //! Modules and their functions.
 
-use std::fs::{self, File};
+use std::fs;
 use std::io;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use super::binary::Binary;
-use super::bytes::Bytes;
 use super::names;
 use super::search::{Search, hex};
 use super::symbols::{Symbol, Table};
@@ -47,22 +45,6 @@ pub struct Module {
 fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
     let byte = |id: &[u8], index| id.get(index).copied().unwrap_or(0);
     (0..20).all(|index| byte(recorded, index) == byte(actual, index))
-}
-
-/// The running kernel's vDSO.
-fn own_vdso() -> Option<Bytes> {
-    let maps = fs::read_to_string("/proc/self/maps").ok()?;
-    let line = maps.lines().find(|line| line.ends_with(VDSO))?;
-    let mut bounds = line
-        .split(['-', ' '])
-        .map(|word| u64::from_str_radix(word, 16).ok());
-    let (start, end) = (bounds.next()??, bounds.next()??);
-    let mut image = vec![0; (end - start) as usize];
-    File::open("/proc/self/mem")
-        .ok()?
-        .read_exact_at(&mut image, start)
-        .ok()?;
-    Some(Bytes::new(image))
 }
 
 impl Module {
@@ -134,17 +116,10 @@ impl Module {
                 Err(error) => _ = problem.get_or_insert(format!("{}: {error}", place.display())),
             }
         }
-        if self.name == VDSO
-            && let Some(Ok(own)) =
-                own_vdso().map(|bytes| Binary::parse(bytes, &self.path, identity.search.clone()))
-            && (wanted.is_empty() || same_build(wanted, own.build_id()))
-        {
-            if wanted.is_empty() {
-                self.doubt.get_or_init(|| {
-                    "the recording has no build id for the vDSO: assuming this kernel's".into()
-                });
-            }
-            return Ok(own);
+        if self.name == VDSO {
+            return Err(
+                "the recording has no copy of the vDSO, and comes from another kernel".into(),
+            );
         }
         Err(problem.unwrap_or_else(|| format!("{path} was not found")))
     }

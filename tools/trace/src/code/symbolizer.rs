@@ -81,7 +81,7 @@ impl Symbolizer {
     /// Sets the kernel's symbols, from the text of `/proc/kallsyms`.
     pub fn kernel(&mut self, kallsyms: &str) {
         self.code.kernel = Default::default();
-        self.code.kernel.kallsyms = kallsyms.to_owned();
+        self.code.kernel.kallsyms = vec![Bytes::new(kallsyms.to_owned())];
     }
 
     /// The module and function at `address`.

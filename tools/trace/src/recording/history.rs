@@ -5,6 +5,7 @@
 use std::ops::Range;
 
 use foldhash::HashMap;
+use rangemap::RangeMap;
 
 use super::tasks::{Process, Slot, Tasks, Thread};
 use crate::State;
@@ -33,6 +34,8 @@ pub(super) struct History {
     /// Since when each thread that is off its CPU has been.
     absent: HashMap<u32, u64>,
     holds: Vec<(u32, Range<u64>)>,
+    /// For each process, when addresses were mapped anew since their code was last captured.
+    remapped: HashMap<u32, RangeMap<u64, u64>>,
 }
 
 impl History {
@@ -46,6 +49,7 @@ impl History {
             processes: HashMap::default(),
             absent: HashMap::default(),
             holds: Vec::new(),
+            remapped: HashMap::default(),
         }
     }
 
@@ -157,8 +161,10 @@ impl History {
             Some(self.tasks.programs[present as usize]),
         );
         match (self.copied < MAX_COPIED, replaces(space)) {
-            (true, true) => self.add_space(process, time, space.clone(), program),
-            (true, false) if self.owners[present as usize] != process => {
+            (true, true) if time > since || time == 0 => {
+                self.add_space(process, time.max(since), space.clone(), program)
+            }
+            (true, _) if self.owners[present as usize] != process => {
                 self.add_space(process, since, space.clone(), program)
             }
             _ => present as usize,
@@ -168,17 +174,28 @@ impl History {
     pub fn map(&mut self, pid: u32, time: u64, range: Range<u64>, mapping: Mapping) {
         if !range.is_empty() {
             let space = self.changing(pid, time, |space| space.is_replaced_by(&range, &mapping));
+            self.remapped
+                .entry(pid)
+                .or_default()
+                .insert(range.clone(), time);
             self.spaces[space].map(range, mapping);
             self.note_main(Ids { pid, tid: pid });
         }
     }
 
-    /// Adds code that was copied from a process at `time`, which may be long after it ran.
-    pub fn capture(&mut self, pid: u32, time: u64, address: u64, bytes: Bytes) {
-        if span(address, bytes.len()).is_empty() {
+    /// Adds code that was copied from a process, maybe long after it ran. The last copy holds from
+    /// the time when its addresses were mapped or made executable.
+    pub fn capture(&mut self, pid: u32, address: u64, bytes: Bytes) {
+        let range = span(address, bytes.len());
+        if range.is_empty() {
             return;
         }
-        let present = self.changing(pid, time, |space| space.is_rewritten_by(address, &bytes));
+        let remapped = self.remapped.entry(pid).or_default();
+        let since = remapped.overlapping(&range).map(|(_, &time)| time).max();
+        remapped.remove(range);
+        let present = self.changing(pid, since.unwrap_or(0), |space| {
+            since.is_some() && space.is_rewritten_by(address, &bytes)
+        });
         let mapping = |space: &Space| space.mapping(address).map(|(_, mapping)| mapping.clone());
         let (process, mapped) = (self.process(pid), mapping(&self.spaces[present]));
         self.spaces[present].capture(address, bytes.clone());

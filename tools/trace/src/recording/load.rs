@@ -5,20 +5,28 @@
 use std::collections::BTreeMap;
 use std::time::SystemTime;
 
+use foldhash::HashSet;
+use hypertrace_perfdata::extra::{Extra, GapCause};
 use hypertrace_perfdata::read::{self, Origin, PtInfo, Reader, Record, TracePiece};
 
 use super::history::{History, Ids};
 use super::modules::Modules;
 use super::stream::{Loss, Stream, assemble, overlap};
+use super::tasks::Untraced;
 use super::{Snapshot, Trace};
 use crate::Cause;
 use crate::code::{Binding, Bytes, Code, Poke, Symbol, is_kernel};
 use crate::flow::Timing;
 
+/// The id that stands for the kernel, or for no task in particular.
+const NO_TASK: u32 = u32::MAX;
+
 /// A change to the threads or their code. There may be millions of switches, so it is kept small.
 enum Change<'a> {
     Switch { ids: Ids, cpu: u32, out: bool },
     Hold { ids: Ids, end: u64 },
+    Gap { ids: Ids, end: u64, cause: Cause },
+    Sampled(Ids),
     Code(Box<(u32, u64, Bytes)>),
     Other(Box<(Option<u32>, Record<'a>)>),
 }
@@ -50,6 +58,11 @@ pub(super) struct Loader<'a> {
     losses: Vec<(usize, Origin, Loss)>,
     /// The last copy of each of perf's rings, and its snapshot.
     rings: BTreeMap<u32, (usize, &'a [u8])>,
+    /// Whether the file marks its snapshots.
+    marked: bool,
+    /// The threads that have samples, and the name of the next one's.
+    sampled: HashSet<u32>,
+    sample_name: Option<&'a [u8]>,
     lost_records: u64,
 }
 
@@ -68,6 +81,9 @@ impl<'a> Loader<'a> {
             streams: BTreeMap::new(),
             losses: Vec::new(),
             rings: BTreeMap::new(),
+            marked: false,
+            sampled: HashSet::default(),
+            sample_name: None,
             lost_records: 0,
         };
         loader.modules.recorded = recorded;
@@ -98,6 +114,7 @@ impl<'a> Loader<'a> {
         match record {
             Record::Cpu(identity) => self.trace.cpu = super::Cpu::from_perf(identity),
             Record::BuildId { path, id } => _ = self.modules.build_ids.insert(path, id),
+            Record::Release(release) => self.modules.note_release(release),
             Record::PtInfo(info) => self.info = info,
             Record::Trace(piece) => self.add_piece(origin, &piece),
             Record::TraceLost { offset } if !self.info.snapshots => {
@@ -113,9 +130,7 @@ impl<'a> Loader<'a> {
             Record::RecordsLost(count) => {
                 self.lost_records = self.lost_records.saturating_add(count)
             }
-            Record::Sample(sample) if sample.branches().next().is_some() => {
-                self.trace.sampled = Some(self.file.clone())
-            }
+            Record::Sample(sample) if sample.branches().next().is_some() => self.add_sample(origin),
             Record::KernelSymbol {
                 address,
                 size,
@@ -168,12 +183,117 @@ impl<'a> Loader<'a> {
                 self.changes
                     .push((time, Change::Other(Box::new((origin.cpu, record)))));
             }
-            Record::Other { kind, misc, body } => self.add_extra(kind, misc, body),
+            Record::Other { kind, misc, body } => Extra::parse(kind, misc, body)
+                .into_iter()
+                .for_each(|extra| self.add_extra(extra)),
             _ => {}
         }
     }
 
-    fn add_extra(&mut self, _kind: u32, _misc: u16, _body: &'a [u8]) {}
+    fn add_sample(&mut self, origin: Origin) {
+        self.trace.sampled.get_or_insert_with(|| self.file.clone());
+        let name = self.sample_name.take();
+        if let (Some(pid), Some(tid)) = (origin.pid, origin.tid)
+            && self.sampled.insert(tid)
+        {
+            self.changes.push((
+                origin.time,
+                match name {
+                    Some(name) => Change::Other(Box::new((
+                        None,
+                        Record::Name {
+                            pid,
+                            tid,
+                            name,
+                            exec: false,
+                        },
+                    ))),
+                    None => Change::Sampled(Ids { pid, tid }),
+                },
+            ));
+        }
+    }
+
+    fn add_extra(&mut self, extra: Extra<'a>) {
+        let kernel = &mut self.trace.code.kernel;
+        match extra {
+            Extra::Gap {
+                cause,
+                pid,
+                tid,
+                start,
+                end,
+                ..
+            } => {
+                let cause = match cause {
+                    GapCause::OtherCpu => Cause::UntracedCpu,
+                    GapCause::Unfollowed => Cause::Unfollowed,
+                    _ => Cause::TraceError,
+                };
+                self.changes.push((
+                    start,
+                    Change::Gap {
+                        ids: Ids { pid, tid },
+                        end,
+                        cause,
+                    },
+                ));
+            }
+            Extra::Hold {
+                pid,
+                tid,
+                start,
+                end,
+            } => self.changes.push((
+                start,
+                Change::Hold {
+                    ids: Ids { pid, tid },
+                    end,
+                },
+            )),
+            Extra::Snapshot {
+                time,
+                tid,
+                duration,
+                reason,
+                ..
+            } => {
+                self.marked = true;
+                self.trace.snapshots.push(Snapshot {
+                    number: self.trace.snapshots.len() + 1,
+                    time: Some(time).filter(|&time| time != 0),
+                    tid: Some(tid).filter(|&tid| tid != NO_TASK),
+                    duration: Some(duration).filter(|&duration| duration != 0),
+                    reason: String::from_utf8_lossy(reason).into_owned(),
+                });
+            }
+            Extra::Code { address, bytes, .. } if is_kernel(address) => {
+                kernel.captured.push((address, self.file.share(bytes)))
+            }
+            Extra::Code {
+                pid,
+                address,
+                time,
+                bytes,
+            } => {
+                let bytes = self.file.share(bytes);
+                if bytes.starts_with(&object::elf::ELFMAG) {
+                    self.modules.images.insert((pid, address), bytes.clone());
+                }
+                self.changes
+                    .push((time, Change::Code(Box::new((pid, address, bytes)))));
+            }
+            Extra::Symbols { pid: NO_TASK, text } => kernel.kallsyms.push(self.file.share(text)),
+            Extra::Symbols { pid, text } => {
+                self.modules.jit_maps.entry(pid).or_default().extend(text)
+            }
+            Extra::Vdso(image) => self.modules.vdso = Some(self.file.share(image)),
+            Extra::Lbr { name, .. } => {
+                self.sample_name = Some(name).filter(|name| !name.is_empty())
+            }
+            _ => {}
+        }
+    }
 
     fn add_loss(&mut self, origin: Origin, loss: Loss) {
         self.losses.push((self.trace.snapshots.len(), origin, loss));
@@ -185,13 +305,7 @@ impl<'a> Loader<'a> {
         }
         let (mut snapshot, mut offset, mut bytes) =
             (self.trace.snapshots.len(), piece.offset, piece.bytes);
-        if self.info.snapshots
-            && self
-                .trace
-                .snapshots
-                .iter()
-                .all(|snapshot| snapshot.reason.is_empty())
-        {
+        if self.info.snapshots && !self.marked {
             // perf copies its rings whole, whether or not they have turned since the last time.
             let earlier = self.rings.get(&piece.stream).copied();
             let known =
@@ -207,8 +321,7 @@ impl<'a> Loader<'a> {
                 snapshot += 1;
                 self.trace.snapshots.push(Snapshot {
                     number: snapshot,
-                    time: None,
-                    reason: String::new(),
+                    ..Snapshot::default()
                 });
             }
             self.rings.insert(piece.stream, (snapshot, piece.bytes));
@@ -236,7 +349,20 @@ impl<'a> Loader<'a> {
                     out: false,
                 } => history.switch_in(ids, cpu, time),
                 Change::Hold { ids, end } => history.hold(ids, time..end),
-                Change::Code(code) => history.capture(code.0, time, code.1, code.2),
+                Change::Gap { ids, end, cause } => {
+                    let thread = if ids.tid == NO_TASK {
+                        0
+                    } else {
+                        history.thread(ids, 0)
+                    };
+                    history.tasks.untraced.push(Untraced {
+                        thread,
+                        time: time..end,
+                        cause,
+                    });
+                }
+                Change::Sampled(ids) => _ = history.thread(ids, 0),
+                Change::Code(code) => history.capture(code.0, code.1, code.2),
                 Change::Other(other) => match *other {
                     (_, Record::Mapping(record)) => match record.pid {
                         None => self.modules.map_kernel(code, &record),

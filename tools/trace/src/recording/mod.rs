@@ -17,18 +17,23 @@ pub use samples::Sample;
 pub(crate) use stream::{Stream, Stretch};
 use tasks::Tasks;
 pub use tasks::Thread;
+pub(crate) use tasks::Untraced;
 
 use crate::code::{Bytes, Code, Location, View};
 use crate::flow::Timing;
 
 /// A copy of the ring buffers, which decodes on its own.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// Counts from 1.
     pub number: usize,
     /// When it was taken.
     pub time: Option<u64>,
+    /// The thread that caused it.
+    pub tid: Option<u32>,
+    /// How long the slow call that caused it took.
+    pub duration: Option<u64>,
     /// Why it was taken, or nothing.
     pub reason: String,
 }

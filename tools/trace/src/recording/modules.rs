@@ -3,7 +3,9 @@
 //! Turns the names in mapping records into modules.
 
 use std::ffi::OsStr;
+use std::fs::{self, File};
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -28,6 +30,22 @@ fn is_anonymous(path: &[u8]) -> bool {
         && (path.is_empty() || prefixes.iter().any(|prefix| path.starts_with(prefix)))
 }
 
+/// The running kernel's vDSO.
+fn own_vdso() -> Option<Bytes> {
+    let maps = fs::read_to_string("/proc/self/maps").ok()?;
+    let line = maps.lines().find(|line| line.ends_with(VDSO))?;
+    let mut bounds = line
+        .split(['-', ' '])
+        .map(|word| u64::from_str_radix(word, 16).ok());
+    let (start, end) = (bounds.next()??, bounds.next()??);
+    let mut image = vec![0; (end - start) as usize];
+    File::open("/proc/self/mem")
+        .ok()?
+        .read_exact_at(&mut image, start)
+        .ok()?;
+    Some(Bytes::new(image))
+}
+
 #[derive(Default)]
 pub(super) struct Modules<'a> {
     pub build_ids: HashMap<&'a [u8], &'a [u8]>,
@@ -35,12 +53,25 @@ pub(super) struct Modules<'a> {
     pub jit_maps: HashMap<u32, Vec<u8>>,
     /// Copies of the vDSO, by process and address.
     pub images: HashMap<(u32, u64), Bytes>,
+    /// The vDSO of 64-bit processes.
+    pub vdso: Option<Bytes>,
     pub recorded: Option<SystemTime>,
     files: HashMap<(&'a [u8], Vec<u8>), Arc<Module>>,
     generated: HashMap<u32, Arc<Module>>,
 }
 
 impl<'a> Modules<'a> {
+    /// perf keeps no copy of the vDSO, but the kernel that it ran on may be the one we run on.
+    pub fn note_release(&mut self, release: &[u8]) {
+        let own = fs::read("/proc/sys/kernel/osrelease").unwrap_or_default();
+        if self.vdso.is_none()
+            && own.trim_ascii() == release
+            && !self.build_ids.contains_key(VDSO.as_bytes())
+        {
+            self.vdso = own_vdso();
+        }
+    }
+
     pub fn map_kernel(&self, code: &mut Code, record: &read::Mapping) {
         let range = record.start..record.start.saturating_add(record.size);
         let name = if let Some(symbol) = record.path.strip_prefix(KERNEL_MAPPING) {
@@ -84,9 +115,11 @@ impl<'a> Modules<'a> {
             };
         }
         let path = Path::new(OsStr::from_bytes(record.path));
+        let usual = self.vdso.as_ref().filter(|_| record.start >> 32 != 0);
         let image = self
             .images
             .get(&(pid, record.start))
+            .or(usual)
             .filter(|_| path == VDSO);
         let binary =
             image.and_then(|image| Binary::parse(image.clone(), path, code.search.clone()).ok());

@@ -58,7 +58,7 @@ impl Trace {
             .chain(packets)
     }
 
-    pub(super) fn first_time(&self, stream: &Stream) -> Option<u64> {
+    pub(crate) fn first_time(&self, stream: &Stream) -> Option<u64> {
         self.timing.to_time?;
         let packets = stream
             .stretches

@@ -8,8 +8,8 @@ use foldhash::HashMap;
 use rangemap::RangeMap;
 
 use super::stream::Stream;
-use crate::State;
 use crate::code::{Code, is_kernel};
+use crate::{Cause, State};
 
 /// A thread. The first of every trace stands for code that cannot be attributed.
 #[derive(Debug, Default)]
@@ -45,7 +45,16 @@ pub(super) struct Slot {
     pub thread: u32,
 }
 
+/// A time during which, as the recorder knows, a thread was not traced.
+pub(crate) struct Untraced {
+    pub thread: u32,
+    pub time: Range<u64>,
+    pub cause: Cause,
+}
+
 pub(crate) struct Tasks {
+    /// In the order of time.
+    pub untraced: Vec<Untraced>,
     pub threads: Vec<Thread>,
     pub(super) processes: Vec<Process>,
     /// For each address space, a number that only `exec` changes.
@@ -61,6 +70,7 @@ impl Default for Tasks {
             threads: vec![Thread::default()],
             processes: vec![Process::default()],
             programs: vec![0],
+            untraced: Vec::new(),
             slots: HashMap::default(),
             main: 0,
         }

@@ -89,6 +89,10 @@ pub enum Cause {
     LostData,
     /// The thread ran on a CPU that was not traced.
     UntracedCpu,
+    /// An `exec` raised the thread's privileges, which ended its tracing.
+    Unfollowed,
+    /// The processor ended the trace with an error.
+    TraceError,
     /// The code that ran is not available.
     MissingCode,
     /// The packets do not fit the code, which may have been modified.
@@ -105,6 +109,8 @@ impl fmt::Display for Cause {
             Self::Overflow => "overflow",
             Self::LostData => "lost data",
             Self::UntracedCpu => "untraced CPU",
+            Self::Unfollowed => "privileged exec",
+            Self::TraceError => "processor error",
             Self::MissingCode => "missing code",
             Self::Mismatch => "code mismatch",
             Self::BadPacket => "bad packet",

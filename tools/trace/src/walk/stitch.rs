@@ -11,7 +11,7 @@ use super::event::{Cause, Context, Event, Frame, Gap, Run, State};
 use super::stack::{Observer, Stack, Target};
 use crate::code::{Role, View, is_kernel};
 use crate::flow::{Branch, Feed, Pool, Step};
-use crate::recording::Stream;
+use crate::recording::{Stream, Untraced};
 use crate::{Options, Trace};
 
 #[derive(Default)]
@@ -152,12 +152,26 @@ impl<'a, 't> Stitcher<'a, 't> {
         };
         let mut lanes: Vec<_> = streams.iter().map(lane).collect();
         let mut queue: BinaryHeap<_> = (0..lanes.len()).map(|index| Reverse((0, index))).collect();
+        let in_snapshot = streams.iter().any(|stream| stream.snapshot != 0);
+        let begin = streams
+            .iter()
+            .filter_map(|stream| self.trace.first_time(stream))
+            .min()
+            .filter(|_| in_snapshot);
+        let untraced = self.trace.tasks.untraced.iter();
+        let mut untraced = untraced
+            .filter(|gap| Some(gap.time.start) >= begin && gap.time.start < until)
+            .peekable();
         while let Some(Reverse((time, index))) = queue.pop() {
+            while let Some(gap) = untraced.next_if(|gap| gap.time.start < time) {
+                self.untraced(gap)?;
+            }
+            let next_gap = untraced.peek().map_or(until, |gap| gap.time.start);
             let lane = &mut lanes[index];
             let limit = queue
                 .peek()
                 .map_or(u64::MAX, |Reverse((time, _))| *time)
-                .min(until);
+                .min(next_gap);
             self.pass_time(lane, time)?;
             let next = if time <= until {
                 self.drive(lane, pool, limit)?
@@ -168,6 +182,9 @@ impl<'a, 't> Stitcher<'a, 't> {
                 Some(time) => queue.push(Reverse((time, index))),
                 None => self.close_gap(lane, false)?,
             }
+        }
+        if !in_snapshot {
+            untraced.try_for_each(|gap| self.untraced(gap))?;
         }
         (0..self.threads.len() as u32).try_for_each(|thread| {
             let (stack, mut out) = self.thread(thread);
@@ -411,6 +428,25 @@ impl<'a, 't> Stitcher<'a, 't> {
         };
         lane.gap = Some((gap, lane.time));
         Ok(())
+    }
+
+    fn untraced(&mut self, gap: &Untraced) -> io::Result<()> {
+        self.account(gap.thread, gap.time.start)?;
+        self.threads[gap.thread as usize].stack.gap(false);
+        let duration = gap
+            .time
+            .end
+            .checked_sub(gap.time.start)
+            .filter(|&duration| duration != 0);
+        self.emit(
+            gap.thread,
+            Event::Gap(Gap {
+                cause: gap.cause,
+                address: None,
+                bytes: None,
+                duration,
+            }),
+        )
     }
 
     fn close_gap(&mut self, lane: &mut Lane<'t>, resumed: bool) -> io::Result<()> {
