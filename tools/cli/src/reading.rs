@@ -300,6 +300,7 @@ impl Args {
 
 impl Reading {
     /// Nanoseconds since the start of the trace.
+    #[inline]
     pub fn since_start(&self, time: Option<u64>) -> Option<u64> {
         Some(time?.saturating_sub(self.start?))
     }

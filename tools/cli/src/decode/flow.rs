@@ -63,6 +63,7 @@ pub fn list_instructions(listing: &mut Listing) -> Result<()> {
 struct Labels(Vec<Box<str>>);
 
 impl Labels {
+    #[inline]
     fn get(&mut self, function: &Function) -> &str {
         if self.0.len() <= function.index() {
             self.0.resize(function.index() + 1, Box::default());

@@ -4,7 +4,6 @@
 
 use std::collections::BTreeMap;
 
-use foldhash::HashSet;
 use hdrhistogram::Histogram;
 use hypertrace_trace::{Cause, Context, Entry, Event, Function, State, Thread};
 
@@ -21,6 +20,7 @@ pub struct Cost {
 }
 
 impl Cost {
+    #[inline]
     fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
         Self {
             instructions: combine(self.instructions, other.instructions),
@@ -30,6 +30,7 @@ impl Cost {
         }
     }
 
+    #[inline]
     pub fn plus(self, other: Self) -> Self {
         self.zip(other, u64::saturating_add)
     }
@@ -85,6 +86,8 @@ pub struct ThreadProfile<'t> {
     pub cost: Cost,
     /// For each frame, the thread's cost at its start, and whether it is its function's outermost.
     frames: Vec<(Cost, bool)>,
+    /// A bit for each function that is on the stack.
+    active: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -98,15 +101,15 @@ pub struct GapTotals {
 pub struct Profile<'t> {
     functions: Vec<Option<FunctionProfile<'t>>>,
     threads: Vec<Option<ThreadProfile<'t>>>,
-    /// The functions on each thread's stack, by their indices.
-    active: HashSet<(usize, usize)>,
+
     /// By cause, and by module where that is known.
     pub gaps: BTreeMap<(Cause, Option<&'t str>), GapTotals>,
 }
 
-fn slot<T>(slots: &mut Vec<Option<T>>, index: usize) -> &mut Option<T> {
+#[inline]
+fn slot<T: Default>(slots: &mut Vec<T>, index: usize) -> &mut T {
     if slots.len() <= index {
-        slots.resize_with(index + 1, || None);
+        slots.resize_with(index + 1, T::default);
     }
     &mut slots[index]
 }
@@ -126,20 +129,23 @@ impl<'t> Profile<'t> {
         let Some(function) = context.stack.last().map(|frame| frame.function) else {
             return;
         };
-        let key = (context.thread.index(), function.index());
-        let thread = slot(&mut self.threads, key.0).get_or_insert_with(|| ThreadProfile {
-            thread: context.thread,
-            cost: Cost::default(),
-            frames: Vec::new(),
-        });
-        let profile = slot(&mut self.functions, key.1).get_or_insert_with(|| FunctionProfile {
-            function,
-            calls: 0,
-            own: Cost::default(),
-            total: Cost::default(),
-            slowest: None,
-            durations: None,
-        });
+        let (word, bit) = (function.index() / 64, 1 << (function.index() % 64));
+        let thread =
+            slot(&mut self.threads, context.thread.index()).get_or_insert_with(|| ThreadProfile {
+                thread: context.thread,
+                cost: Cost::default(),
+                frames: Vec::new(),
+                active: Vec::new(),
+            });
+        let profile =
+            slot(&mut self.functions, function.index()).get_or_insert_with(|| FunctionProfile {
+                function,
+                calls: 0,
+                own: Cost::default(),
+                total: Cost::default(),
+                slowest: None,
+                durations: None,
+            });
         let mut spend = |amount: u64, field: fn(&mut Cost) -> &mut u64| {
             for total in [field(&mut thread.cost), field(&mut profile.own)] {
                 *total = total.saturating_add(amount);
@@ -152,13 +158,15 @@ impl<'t> Profile<'t> {
             Event::Elapsed(ns, State::Held) => spend(ns, |cost| &mut cost.held),
             Event::Enter(entry) => {
                 profile.calls += u64::from(entry != Entry::Ongoing);
-                thread.frames.push((thread.cost, self.active.insert(key)));
+                let active = slot(&mut thread.active, word);
+                thread.frames.push((thread.cost, *active & bit == 0));
+                *active |= bit;
             }
             Event::Leave { duration } => {
                 let (before, outermost) = thread.frames.pop().unwrap_or_default();
                 let cost = thread.cost.zip(before, u64::saturating_sub);
                 if outermost {
-                    self.active.remove(&key);
+                    thread.active[word] &= !bit;
                     profile.total = profile.total.plus(cost);
                 }
                 if let Some(duration) = duration {

@@ -19,6 +19,7 @@ pub(crate) const KERNEL: &str = "[kernel]";
 /// How far the last symbol of a module is taken to reach.
 const LAST_SYMBOL_SIZE: u64 = 64 << 10;
 
+#[inline]
 pub(crate) fn is_kernel(address: u64) -> bool {
     address >> 63 != 0
 }

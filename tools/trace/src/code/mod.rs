@@ -42,6 +42,7 @@ pub struct View {
 
 impl View {
     /// The part of the view that matters at `address`.
+    #[inline]
     pub(crate) fn at(self, address: u64) -> u32 {
         if is_kernel(address) {
             self.pokes
@@ -147,6 +148,7 @@ impl Code {
         code
     }
 
+    #[inline]
     pub fn function(&self, index: u32) -> &Function {
         &self.functions[index as usize]
     }

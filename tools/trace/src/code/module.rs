@@ -216,6 +216,7 @@ impl Function {
     }
 
     /// A small number for use as an index. It may differ from run to run: never sort by it.
+    #[inline]
     pub fn index(&self) -> usize {
         self.index as usize
     }

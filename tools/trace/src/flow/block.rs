@@ -57,10 +57,12 @@ pub(crate) struct Block {
 }
 
 impl Block {
+    #[inline]
     pub fn next(&self) -> u64 {
         self.address.wrapping_add(self.size.into())
     }
 
+    #[inline]
     pub fn last_address(&self) -> u64 {
         self.next().wrapping_sub(self.last.into())
     }
@@ -98,10 +100,22 @@ fn classify(instruction: &Instruction) -> Option<End> {
     })
 }
 
+/// What it takes to get from a block to the next within one function, packed for the cache.
+#[derive(Clone, Copy)]
+pub(super) struct Hop {
+    /// Where a branch that is not taken, and one that is, leads. Either may be [`NO_BLOCK`].
+    pub to: [u32; 2],
+    pub instructions: u8,
+    /// How many branch outcomes it uses: one or none.
+    pub outcomes: u8,
+}
+
 /// The blocks that one thread has decoded.
 pub(crate) struct Blocks<'t> {
     pub code: &'t Code,
     blocks: Vec<Block>,
+    /// One for each block.
+    hops: Vec<Hop>,
     by_address: HashMap<(u64, u32, u8), u32>,
     capacity: usize,
 }
@@ -111,6 +125,7 @@ impl<'t> Blocks<'t> {
         Self {
             code,
             blocks: Vec::new(),
+            hops: Vec::new(),
             by_address: HashMap::default(),
             capacity,
         }
@@ -120,6 +135,7 @@ impl<'t> Blocks<'t> {
     pub(super) fn trim(&mut self) {
         if self.blocks.len() > self.capacity {
             self.blocks.clear();
+            self.hops.clear();
             self.by_address.clear();
         }
     }
@@ -180,7 +196,14 @@ impl<'t> Blocks<'t> {
             return index;
         }
         let index = self.blocks.len() as u32;
-        self.blocks.push(self.decode(view, address, bits));
+        let block = self.decode(view, address, bits);
+        let outcomes = u8::from(block.end == End::Conditional);
+        self.hops.push(Hop {
+            to: [NO_BLOCK; 2],
+            instructions: block.instructions,
+            outcomes,
+        });
+        self.blocks.push(block);
         self.by_address.insert(key, index);
         index
     }
@@ -202,8 +225,32 @@ impl<'t> Blocks<'t> {
             return known;
         }
         let found = self.find(view, address, bits);
-        self.blocks[from as usize].links[link] = found;
+        self.link(from, link, found);
         found
+    }
+
+    fn link(&mut self, from: u32, link: usize, to: u32) {
+        self.blocks[from as usize].links[link] = to;
+        let (block, next) = (self[from], self[to]);
+        let hop = &mut self.hops[from as usize];
+        // `from` may be a stale hint, and thus no predecessor at all.
+        let is_local = next.address == [block.next(), block.target][link]
+            && (block.function, block.view, block.bits) == (next.function, next.view, next.bits);
+        match (block.end, link) {
+            (End::Conditional, _) if is_local => hop.to[link] = to,
+            // Hops that use no outcome must not form a cycle.
+            (End::Jump, 1) | (End::Straight, 0)
+                if is_local && (next.address > block.address || next.end == End::Conditional) =>
+            {
+                hop.to = [to; 2]
+            }
+            _ => {}
+        }
+    }
+
+    #[inline]
+    pub(super) fn hops(&self) -> &[Hop] {
+        &self.hops
     }
 
     /// How many instructions of `block` come before `address`, if one of them starts there.
@@ -224,6 +271,7 @@ impl<'t> Blocks<'t> {
             .map(|count| count as u8)
     }
 
+    #[inline]
     pub(super) fn get(&self, index: u32) -> Option<&Block> {
         self.blocks.get(index as usize)
     }
@@ -232,6 +280,7 @@ impl<'t> Blocks<'t> {
 impl Index<u32> for Blocks<'_> {
     type Output = Block;
 
+    #[inline]
     fn index(&self, index: u32) -> &Block {
         &self.blocks[index as usize]
     }

@@ -22,6 +22,7 @@ pub(crate) struct Timing {
 
 impl Timing {
     /// Nanoseconds, or zero if unknown.
+    #[inline]
     pub fn time(&self, tsc: u64) -> u64 {
         let Some((zero, mult, shift)) = self.to_time.filter(|_| tsc != 0) else {
             return 0;
@@ -72,6 +73,7 @@ impl Clock {
         }
     }
 
+    #[inline]
     fn tsc(&self) -> u64 {
         self.anchor
             .wrapping_add(self.cycles.wrapping_mul(self.cycle_length) >> 16)
@@ -85,6 +87,7 @@ impl Clock {
         }
     }
 
+    #[inline]
     fn set(&mut self, tsc: u64) {
         (self.anchor, self.cycles, self.moved) = (tsc, 0, true);
     }

@@ -2,7 +2,7 @@
 
 //! Follows the flow through one segment, from a PSB to the next, block by block.
 
-use super::block::{Block, Blocks, End, NO_BLOCK};
+use super::block::{Block, Blocks, End, Hop, NO_BLOCK};
 use super::clock::Timing;
 use super::segment::Segment;
 use super::signals::{Signal, Signals};
@@ -20,16 +20,19 @@ struct Returns {
 }
 
 impl Returns {
+    #[inline]
     fn push(&mut self, address: u64, caller: u32) {
         self.top = (self.top + 1) % RETURN_DEPTH;
         self.entries[self.top] = (address, caller);
         self.depth = (self.depth + 1).min(RETURN_DEPTH);
     }
 
+    #[inline]
     fn peek(&self) -> Option<(u64, u32)> {
         (self.depth > 0).then(|| self.entries[self.top % RETURN_DEPTH])
     }
 
+    #[inline]
     fn pop(&mut self) -> Option<(u64, u32)> {
         let entry = self.peek()?;
         (self.top, self.depth) = ((self.top + RETURN_DEPTH - 1) % RETURN_DEPTH, self.depth - 1);
@@ -284,6 +287,9 @@ impl<'t> Follower<'t> {
         limit: usize,
     ) -> State {
         loop {
+            if !self.out.blocks && !self.signals.clock.moved && self.ahead.is_none() {
+                current = self.hop(&bytes[..self.segment.size], blocks.hops(), current);
+            }
             let block = blocks[current];
             if self.out.steps.len() >= limit {
                 return State::On {
@@ -380,6 +386,35 @@ impl<'t> Follower<'t> {
             current = blocks.follow(from, link, self.out.view, address, bits);
             self.out.transfer(branch, &block, &blocks[current]);
         }
+    }
+
+    /// Follows the flow while it stays in known blocks of one function, and only needs short TNT
+    /// packets. The outcomes index a table, so our own branches do not depend on them.
+    #[inline(always)]
+    fn hop(&mut self, bytes: &[u8], hops: &[Hop], mut current: u32) -> u32 {
+        let (mut taken, mut outcomes, mut instructions, mut used) =
+            (self.taken, self.outcomes, 0, 0);
+        loop {
+            if outcomes == 0 {
+                let Some(more) = self.signals.short_branches(bytes) else {
+                    break;
+                };
+                (taken, outcomes) = more;
+            }
+            let hop = &hops[current as usize];
+            let next = hop.to[(taken >> (outcomes - 1) & 1) as usize];
+            if next == NO_BLOCK {
+                break;
+            }
+            (current, outcomes, used) = (next, outcomes - hop.outcomes, used | hop.outcomes);
+            instructions += u64::from(hop.instructions);
+        }
+        (self.taken, self.outcomes) = (taken, outcomes);
+        self.out.instructions += instructions;
+        if used != 0 {
+            self.cycle.length = 0;
+        }
+        current
     }
 
     #[inline(always)]

@@ -121,6 +121,7 @@ fn field(bytes: &[u8], skip: usize, size: usize) -> Result<u64, NoPacket> {
 }
 
 /// Branch bits below a stop bit.
+#[inline]
 fn tnt(payload: u64) -> Result<Packet, NoPacket> {
     let count = payload.checked_ilog2().ok_or(NoPacket::Invalid)?;
     Ok(Packet::Tnt {
@@ -138,6 +139,13 @@ pub(crate) struct Parser {
 }
 
 impl Parser {
+    /// If `byte` is a whole TNT packet, its outcomes beneath the stop bit, and their number.
+    #[inline(always)]
+    pub fn short_tnt(&self, byte: u8) -> Option<(u64, u8)> {
+        (byte & 1 == 0 && byte > 2 && self.block_item.is_none())
+            .then(|| (u64::from(byte >> 1), byte.ilog2() as u8 - 1))
+    }
+
     /// The packet at the start of `bytes`, and its size.
     #[inline(always)]
     pub fn parse(&mut self, bytes: &[u8]) -> Result<(Packet, usize), NoPacket> {

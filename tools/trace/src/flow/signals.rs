@@ -141,6 +141,14 @@ impl Signals {
         }
     }
 
+    /// Takes the commonest packet, a short TNT, if it comes next.
+    #[inline(always)]
+    pub fn short_branches(&mut self, bytes: &[u8]) -> Option<(u64, u8)> {
+        let outcomes = self.parser.short_tnt(*bytes.get(self.position)?)?;
+        self.position += 1;
+        Some(outcomes)
+    }
+
     /// Reads the status packets that follow a PSB.
     fn header(&mut self, bytes: &[u8]) -> Signal {
         let mut next = None;

@@ -72,9 +72,9 @@ pub(super) struct Writer<'t> {
     stream: &'t Stream,
     pub steps: Vec<Step>,
     /// Whether each block gets a step of its own.
-    blocks: bool,
+    pub blocks: bool,
     /// Instructions that no step counts yet.
-    instructions: u64,
+    pub instructions: u64,
     time: u64,
     next_poke: u64,
     thread: Option<u32>,

@@ -83,6 +83,7 @@ impl Trace {
     }
 
     /// Every thread that the recording mentions, whether or not it was traced.
+    #[inline]
     pub fn threads(&self) -> &[Thread] {
         &self.tasks.threads
     }

@@ -28,6 +28,7 @@ pub struct Thread {
 
 impl Thread {
     /// The position in [`Trace::threads`](crate::Trace::threads).
+    #[inline]
     pub fn index(&self) -> usize {
         self.index as usize
     }

@@ -110,6 +110,7 @@ impl<'t> Stack<'t> {
             .unwrap_or(0)
     }
 
+    #[inline]
     fn is_in(frame: &Frame, function: &Function) -> bool {
         let unbounded = || {
             matches!(frame.function.role, Role::Unbounded)
@@ -204,28 +205,37 @@ impl<'t> Stack<'t> {
                 None => self.replace(out, to.function, Entry::Ongoing),
             };
         }
-        if top.function.role == Role::Stub {
-            return self.replace(out, to.function, top.entry);
-        }
         // Functions that jump to one another in a loop must not pile up.
         let chain = self.chain();
-        match self.frames[chain..]
+        let again = self.frames[chain..]
             .iter()
-            .position(|frame| frame.function.index == to.function.index)
-        {
-            Some(again) => {
-                self.unwind(out, chain + again + 1, true)?;
-                let Frame { entry, .. } = self.frames[chain + again];
-                self.replace(
-                    out,
-                    to.function,
-                    if entry == Entry::Ongoing {
-                        Entry::Call
-                    } else {
-                        entry
-                    },
-                )
+            .position(|frame| frame.function.index == to.function.index);
+        match again.map(|again| chain + again) {
+            Some(depth) => {
+                let Frame {
+                    entry,
+                    return_address,
+                    ..
+                } = self.frames[depth];
+                self.unwind(out, depth, true)?;
+                self.push(out, to.function, Entry::TailCall, return_address)?;
+                // The chain still begins where it did.
+                self.frames[depth].entry = if entry == Entry::Ongoing {
+                    Entry::Call
+                } else {
+                    entry
+                };
+                Ok(())
             }
+            None if top.function.role == Role::Stub => self.replace(
+                out,
+                to.function,
+                if top.entry == Entry::Ongoing {
+                    Entry::Call
+                } else {
+                    top.entry
+                },
+            ),
             None => self.push(out, to.function, Entry::TailCall, 0),
         }
     }
