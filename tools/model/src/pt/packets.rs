@@ -84,7 +84,8 @@ impl Packets {
 
     pub fn psb(&mut self) {
         self.put([[0x02, 0x82]; 8].as_flattened());
-        self.last_ip = Some(0);
+        // perf expands the FUP that follows from the address before the PSB, so it must be whole.
+        self.last_ip = None;
     }
 
     pub fn overflow(&mut self) {
