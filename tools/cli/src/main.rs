@@ -7,6 +7,7 @@
 //! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
 mod decode;
+mod export;
 mod manuals;
 #[allow(dead_code)]
 mod parse;
@@ -35,6 +36,8 @@ enum Command {
     Report(report::Args),
     /// List the calls, instructions, packets or sampled branches of a trace
     Decode(decode::Args),
+    /// Convert a trace to a timeline, a flame graph or coverage
+    Export(export::Args),
     /// Run a command in a virtual machine whose processor has PT and LBR
     Vm(vm::Args),
     /// Print a script that completes these commands in a shell
@@ -48,6 +51,7 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
         Command::Report(args) => report::run(args),
         Command::Decode(args) => decode::run(args),
+        Command::Export(args) => export::run(args),
         Command::Vm(args) => vm::run(args),
         Command::Completions(args) => manuals::completions(args),
         Command::ManPages(args) => manuals::man_pages(args),

@@ -1,0 +1,162 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Calls as slices of time, on a track for each thread.
+
+use std::io;
+
+use anyhow::{Result, ensure};
+use hypertrace_trace::{Context, Event, Gap, Thread};
+
+use super::absence;
+use crate::reading::Reading;
+use crate::terminal;
+
+/// Something on a thread's track.
+#[derive(Clone, Copy)]
+pub enum Mark<'a> {
+    /// A slice begins.
+    Begin(&'a str),
+    /// The innermost slice ends.
+    End,
+    Instant(&'a str),
+}
+
+/// A track's process and thread ids.
+pub type Ids = [u32; 2];
+
+/// A file format. Times are nanoseconds, and never go back on one track.
+pub trait Sink {
+    /// Comes before the first mark of the track.
+    fn track(&mut self, ids: Ids, name: &str) -> io::Result<()>;
+    fn mark(&mut self, ids: Ids, time: u64, mark: Mark) -> io::Result<()>;
+    fn finish(self) -> io::Result<()>;
+}
+
+/// Viewers take 0 for the idle task, so code of no known thread gets an id that none can have.
+fn ids(thread: &Thread) -> Ids {
+    const UNKNOWN: u32 = i32::MAX as u32;
+    [thread.pid, thread.tid].map(|id| id.unwrap_or(UNKNOWN))
+}
+
+#[derive(Default)]
+struct Track<'t> {
+    announced: bool,
+    now: u64,
+    /// The name and start of each open slice.
+    open: Vec<(&'t str, u64)>,
+    /// How many of them are written. The others may yet turn out too short.
+    written: usize,
+}
+
+struct Timeline<'t, S> {
+    sink: S,
+    shortest: u64,
+    tracks: Vec<Track<'t>>,
+}
+
+fn describe(gap: &Gap) -> String {
+    let sizes = [
+        gap.bytes.map(terminal::size),
+        gap.duration.map(terminal::duration),
+    ];
+    sizes
+        .into_iter()
+        .flatten()
+        .fold(format!("gap: {}", gap.cause), |text, size| {
+            format!("{text}, {size}")
+        })
+}
+
+impl<'t, S: Sink> Timeline<'t, S> {
+    /// Writes `mark`, after the beginnings of the slices around it.
+    fn write(&mut self, thread: &Thread, mark: Mark) -> io::Result<()> {
+        let (track, ids) = (&mut self.tracks[thread.index()], ids(thread));
+        if !std::mem::replace(&mut track.announced, true) {
+            self.sink.track(
+                ids,
+                if thread.name.is_empty() {
+                    "[unknown]"
+                } else {
+                    &thread.name
+                },
+            )?;
+        }
+        for &(name, start) in &track.open[track.written..] {
+            self.sink.mark(ids, start, Mark::Begin(name))?;
+        }
+        track.written = track.open.len();
+        self.sink.mark(ids, track.now, mark)
+    }
+
+    fn close(&mut self, thread: &Thread) -> io::Result<()> {
+        let track = &self.tracks[thread.index()];
+        let Some(&(_, start)) = track.open.last() else {
+            return Ok(());
+        };
+        if track.written == track.open.len() || track.now - start >= self.shortest {
+            self.write(thread, Mark::End)?;
+        }
+        let track = &mut self.tracks[thread.index()];
+        track.open.pop();
+        track.written = track.written.min(track.open.len());
+        Ok(())
+    }
+
+    fn add(&mut self, context: &Context<'_, 't>, event: &Event, time: u64) -> io::Result<()> {
+        let thread = context.thread;
+        let track = &mut self.tracks[thread.index()];
+        // Snapshots may overlap, but the slices of a track may not.
+        let before = track.now;
+        track.now = before.max(time);
+        match (event, context.stack.last()) {
+            (Event::Enter(_), Some(frame)) => track.open.push((frame.function.name(), track.now)),
+            (Event::Leave { .. }, _) => self.close(thread)?,
+            (&Event::Elapsed(ns, state), _) => {
+                if let Some(name) = absence(state) {
+                    track.open.push((name, before.max(time.saturating_sub(ns))));
+                    self.close(thread)?;
+                }
+            }
+            (Event::Gap(gap), _) => self.write(thread, Mark::Instant(&describe(gap)))?,
+            (Event::Ptwrite { payload, .. }, _) => {
+                self.write(thread, Mark::Instant(&format!("ptwrite {payload:#x}")))?
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+}
+
+/// Writes the calls that took at least `shortest` nanoseconds.
+pub fn write(reading: &Reading, shortest: u64, sink: impl Sink) -> Result<()> {
+    if reading.start.is_none() {
+        ensure!(
+            shortest == 0,
+            "the trace has no time, which --min-duration needs"
+        );
+        terminal::warn("the trace has no time, so each instruction is drawn as one nanosecond");
+    }
+    let tracks = reading
+        .trace
+        .threads()
+        .iter()
+        .map(|_| Track::default())
+        .collect();
+    let mut timeline = Timeline {
+        sink,
+        shortest,
+        tracks,
+    };
+    let mut instructions = 0;
+    reading.walk(false, |context, event| {
+        if let (Event::Run(run), None) = (event, reading.start) {
+            instructions += u64::from(run.instructions);
+        }
+        timeline.add(
+            context,
+            event,
+            reading.since_start(context.time).unwrap_or(instructions),
+        )
+    })?;
+    Ok(timeline.sink.finish()?)
+}
