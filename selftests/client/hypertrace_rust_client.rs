@@ -1,0 +1,51 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! An example of the Rust API. It loads only while a session has LBR enabled on the loading CPU.
+
+use kernel::prelude::*;
+
+#[expect(dead_code, reason = "the wrapper offers more than one module needs")]
+#[path = "../../include/hypertrace_kernel.rs"]
+mod hypertrace;
+
+module! {
+    type: Client,
+    name: "hypertrace_rust_client",
+    description: "Example of the Rust API of hypertrace_rs",
+    license: "GPL",
+}
+
+/// Every filter bit that hides a kind of branch, except the one for indirect calls.
+const INDIRECT_CALLS_ONLY: u32 = 0x1ec;
+
+#[inline(never)]
+fn landmark() -> u32 {
+    core::hint::black_box(1)
+}
+
+struct Client;
+
+impl kernel::Module for Client {
+    fn init(_module: &'static ThisModule) -> Result<Self> {
+        let mut snapshot = KBox::new(hypertrace::Snapshot::default(), GFP_KERNEL)?;
+        let target: fn() -> u32 = core::hint::black_box(landmark);
+
+        hypertrace::lbr_restore_by_filter(INDIRECT_CALLS_ONLY)?;
+        target();
+        hypertrace::lbr_save(&mut snapshot)?;
+        hypertrace::lbr_restore()?;
+
+        let is_ours = |record: &hypertrace::Record| record.to == target as usize as u64;
+        pr_info!(
+            "recording {}, filter {:#x}, found the call {}\n",
+            hypertrace::lbr_check(),
+            snapshot.filter,
+            snapshot.records().iter().any(is_ours)
+        );
+        // A pause needs PT, which the session may or may not have.
+        if hypertrace::pt_pause().is_ok() {
+            hypertrace::pt_resume()?;
+        }
+        Ok(Self)
+    }
+}
