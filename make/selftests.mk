@@ -1,5 +1,5 @@
 # SPDX-License-Identifier: MIT OR Apache-2.0
-.PHONY: selftests selftests-programs debug-kernel test-selftests stress patch
+.PHONY: selftests selftests-programs debug-kernel test-selftests stress patch test-patch
 
 selftests-out := $(HYPERTRACE_BUILD)/selftests
 selftests-libs := $(HYPERTRACE_CACHE)/root/usr/lib/x86_64-linux-gnu
@@ -32,3 +32,9 @@ test-selftests: tools selftests debug-kernel ## Run the kselftests on each kerne
 
 stress: tools selftests debug-kernel ## Run a million random operations, and then on 72 CPUs
 	@scripts/run-selftests stress
+
+patch: bootstrap ## Write the patches that add the driver to Linux, in build/patch
+	@scripts/make-patch
+
+test-patch: tools patch debug-kernel ## Build and boot the patched kernel, with a module and built in
+	@scripts/test-patch

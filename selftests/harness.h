@@ -39,12 +39,13 @@ static inline int set_up(struct __test_metadata *_metadata, unsigned int needs)
 
 /* A test of such a fixture runs on CPU 0, and self->fd is an idle session on that CPU. */
 #define SESSION_FIXTURE(name, needs)			\
+	static const unsigned int name##_needs = needs;	\
 	FIXTURE(name) {					\
 		int fd;					\
 	};						\
 	FIXTURE_SETUP(name)				\
 	{						\
-		self->fd = set_up(_metadata, needs);	\
+		self->fd = set_up(_metadata, name##_needs); \
 	}						\
 	FIXTURE_TEARDOWN_PARENT(name)			\
 	{						\

@@ -133,7 +133,7 @@ TEST_F(pt, every_start_opens_with_a_psb)
 	bytes.data += head;
 	bytes.size -= head;
 	EXPECT_EQ(0, trace_of(bytes).skipped);
-	EXPECT_STREQ("b", (struct trace[]){ trace_of(bytes) }->order);
+	EXPECT_EQ(10, trace_of(bytes).steps[B]);
 }
 
 TEST_F(pt, enabled_paused)

@@ -230,10 +230,14 @@ TEST_F(kernel, a_kernel_address)
 	EXPECT_EQ(1, trigger_remove(self->fd, id).fired);
 }
 
+static void on_signal(int signal)
+{
+}
+
 static void signals_and_exit(void)
 {
-	signal(SIGUSR1, (void (*)(int))work_a);
-	signal(SIGUSR2, (void (*)(int))work_a);
+	signal(SIGUSR1, on_signal);
+	signal(SIGUSR2, on_signal);
 	raise(SIGUSR2);
 	raise(SIGUSR1);
 	must_equal(SIGSEGV, WTERMSIG(run_in_child(smash_stack)));
@@ -243,11 +247,11 @@ static void signals_and_exit(void)
 TEST_F(any, signals_and_exits)
 {
 	struct target target = followed(self->fd, signals_and_exit, HYPERTRACE_FOLLOW_CHILDREN);
-	__u32 on_signal = trigger_add(self->fd, TRIGGER(SIGNAL, NOTHING, SIGUSR1));
+	__u32 on_usr1 = trigger_add(self->fd, TRIGGER(SIGNAL, NOTHING, SIGUSR1));
 	__u32 on_fatal = trigger_add(self->fd, TRIGGER(FATAL_SIGNAL, NOTHING));
 	__u32 on_exit = trigger_add(self->fd, TRIGGER(EXIT, NOTHING));
 	const __u32 expected[][2] = {
-		{ on_signal, SIGUSR1 }, { on_fatal, SIGSEGV }, { on_exit, SIGSEGV }, { on_exit, 7 << 8 },
+		{ on_usr1, SIGUSR1 }, { on_fatal, SIGSEGV }, { on_exit, SIGSEGV }, { on_exit, 7 << 8 },
 	};
 
 	ASSERT_EQ(7 << 8, target_run(target));
@@ -270,7 +274,7 @@ TEST_F(pt, held_at_exec)
 	ASSERT_EQ(POLLIN, poll_for(self->fd, PATIENCE_MS));
 	ASSERT_OK(DO(self->fd, RELEASE));
 	target_await_sleep(target);
-	EXPECT_STREQ("worker", (char *)(struct hypertrace_event[]){ next_hit(self->fd) }->origin.comm);
+	EXPECT_EQ(0, memcmp("worker", next_hit(self->fd).origin.comm, sizeof("worker")));
 	pt_start(self->fd, user_filter(STOP, 0));
 	ASSERT_OK(DO(self->fd, RELEASE));
 	EXPECT_EQ(0, target_wait(target));

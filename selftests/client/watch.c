@@ -34,12 +34,9 @@ static bool leads_to(u64 first_table, u64 start, u64 size)
 
 		if (overlap(next, sizeof(entry), start, size))
 			return true;
-		if (entry & TOPA_END)
-			next = entry & TOPA_ADDRESS;
-		else if (entry && overlap(entry & TOPA_ADDRESS, SZ_4K << (entry >> 6 & 15), start, size))
+		if (entry && overlap(entry & TOPA_ADDRESS, SZ_4K << (entry >> 6 & 15), start, size))
 			return true;
-		else
-			next += sizeof(entry);
+		next = entry & TOPA_END ? entry & TOPA_ADDRESS : next + sizeof(entry);
 		if (!entry || next == first_table)
 			break;
 	}

@@ -42,7 +42,7 @@ __u64 now(void);
 void sleep_ms(unsigned int milliseconds);
 void become(int uid, __u64 capabilities);
 
-bool write_file(const char *path, const char *format, ...) __attribute__((format(printf, 2, 3)));
+bool write_file(const char *path, const char *format, ...);
 /* The number after @key in the file, or -1. */
 long long read_number(const char *path, const char *key);
 /* The path of a file that lies beside this program, until the next call. */

@@ -242,7 +242,7 @@ struct flow pt_flow(int fd, int cpu)
 	return flow;
 }
 
-struct trace check_steps(int fd, int cpu, const long *steps, const char *file, int line)
+struct trace check_steps(int fd, int cpu, long a, long b, long c, const char *file, int line)
 {
 	struct trace trace;
 
@@ -250,9 +250,9 @@ struct trace check_steps(int fd, int cpu, const long *steps, const char *file, i
 	trace = pt_trace(fd, cpu);
 	check_equal(0, trace.skipped, "the offset of the first PSB", file, line);
 	check_equal(0, trace.errors + trace.cut, "the count of bad packets", file, line);
-	check_equal(steps[A], trace.steps[A], "the count of steps in lane A", file, line);
-	check_equal(steps[B], trace.steps[B], "the count of steps in lane B", file, line);
-	check_equal(steps[C], trace.steps[C], "the count of steps in lane C", file, line);
+	check_equal(a, trace.steps[A], "the count of steps in lane A", file, line);
+	check_equal(b, trace.steps[B], "the count of steps in lane B", file, line);
+	check_equal(c, trace.steps[C], "the count of steps in lane C", file, line);
 	check_equal(0, trace.breaks, "the count of steps out of turn", file, line);
 	return trace;
 }

@@ -46,8 +46,7 @@ struct trace pt_trace(int fd, int cpu);
 struct flow pt_flow(int fd, int cpu);
 
 /* Pauses, and asserts that @cpu holds a whole, sound trace with just these steps. */
-#define expect_steps(fd, cpu, a, b, c) \
-	check_steps(fd, cpu, (long[LANES]){ a, b, c }, __FILE__, __LINE__)
-struct trace check_steps(int fd, int cpu, const long *steps, const char *file, int line);
+#define expect_steps(fd, cpu, a, b, c)	check_steps(fd, cpu, a, b, c, __FILE__, __LINE__)
+struct trace check_steps(int fd, int cpu, long a, long b, long c, const char *file, int line);
 
 #endif
