@@ -60,8 +60,8 @@ pub(crate) struct Hypervisor {
     pub(crate) write_guest_msr: extern "C" fn(msr: u32, value: u64) -> c_int,
 }
 
-// SAFETY: These match `hypertrace_kernel.h`. The safe ones accept any argument in any context, and
-// keep no reference.
+// These match `hypertrace_kernel.h`. The safe ones accept any argument in any context, and keep no
+// reference.
 unsafe extern "C" {
     safe fn hypertrace_lbr_check() -> bool;
     safe fn hypertrace_lbr_save(copy: &mut Snapshot) -> c_int;

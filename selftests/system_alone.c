@@ -1,5 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0
 /* Tests that change or end the system. Each fixture is for the end of a guest's life. */
+#include <glob.h>
 #include <linux/kexec.h>
 #include <sys/reboot.h>
 #include <sys/syscall.h>
@@ -11,7 +12,7 @@
 #define NEEDS	(NEEDS_PT | NEEDS_LBR | NEEDS_SPARE_MACHINE)
 
 SESSION_FIXTURE(suspend, NEEDS)
-SESSION_FIXTURE(leaks, NEEDS)
+SESSION_FIXTURE(debug, NEEDS)
 SESSION_FIXTURE(lockdown, NEEDS)
 SESSION_FIXTURE(oops, NEEDS | NEEDS_CLIENT)
 SESSION_FIXTURE(kexec, NEEDS)
@@ -46,7 +47,23 @@ TEST_F(suspend, tracing_goes_on)
 	EXPECT_EQ(-1, perf_open_pt(-1, 1));
 }
 
-TEST_F(leaks, none_after_rmmod)
+/* They run when the module loads, and a failure is only a line in the log. */
+TEST_F(debug, kunit_suites_passed)
+{
+	glob_t suites;
+
+	ASSERT_EQ(0, glob("/sys/kernel/debug/kunit/hypertrace*/results", 0, NULL, &suites));
+	for (size_t i = 0; i < suites.gl_pathc; i++) {
+		char results[8192] = "";
+
+		EXPECT_GT(read(open(suites.gl_pathv[i], O_RDONLY), results, sizeof(results) - 1), 0);
+		EXPECT_TRUE(strstr(results, "\nok ") && !strstr(results, "not ok"))
+			TH_LOG("%s", results);
+	}
+	globfree(&suites);
+}
+
+TEST_F(debug, no_leak_after_rmmod)
 {
 	char report[4096] = "";
 
