@@ -14,13 +14,14 @@ obj-$(CONFIG_HYPERTRACE_RS) += hypertrace_rs.o
 hypertrace_rs-y := hypertrace_rs_main.o sys/shim.o
 
 quiet_cmd_hypertrace_uapi = BINDGEN $@
-      cmd_hypertrace_uapi = $(BINDGEN) $< -o $@ --rust-target 1.85 --use-core \
+      cmd_hypertrace_uapi = $(BINDGEN) $< --rust-target 1.85 --use-core \
 	--ctypes-prefix kernel::ffi --no-layout-tests --no-doc-comments --no-prepend-enum-name \
-	--no-derive-debug --allowlist-item '(?i)hypertrace_.*' \
-	--with-derive-custom-struct '.*=FromBytes,IntoBytes,Immutable' \
+	--no-derive-debug --allowlist-type 'hypertrace_.*' --allowlist-var 'HYPERTRACE_.*' \
+	--with-derive-custom-struct '.*=FromBytes,IntoBytes' \
 	-- --target=x86_64-linux-gnu -nostdinc -D__EXPORTED_HEADERS__ \
 	-I$(srctree)/arch/x86/include/uapi -I$(objtree)/arch/x86/include/generated/uapi \
-	-I$(srctree)/include/uapi -I$(srctree)/include
+	-I$(srctree)/include/uapi -I$(srctree)/include >$@.tmp && \
+	sed 's/hypertrace_//Ig' $@.tmp >$@ && rm $@.tmp
 
 targets += uapi_generated.rs
 $(obj)/uapi_generated.rs: $(hypertrace-uapi) FORCE

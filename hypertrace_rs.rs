@@ -1,0 +1,90 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Direct control of processor branch tracing: Intel PT, and LBR on Intel and AMD.
+//!
+//! Imports run one way, from each of these modules to those after it: [`device`], [`trigger`],
+//! [`pt`] and [`lbr`], [`task`], [`reader`], [`common`], [`sys`].
+
+// A panic is a kernel bug, and much of this code runs in NMIs.
+#![deny(
+    unsafe_code,
+    clippy::arithmetic_side_effects,
+    clippy::expect_used,
+    clippy::indexing_slicing,
+    clippy::panic,
+    clippy::unreachable,
+    clippy::unwrap_used
+)]
+
+mod common;
+mod device;
+mod lbr;
+mod pt;
+mod reader;
+#[expect(unsafe_code)]
+mod sys;
+mod task;
+mod trigger;
+
+use kernel::{
+    prelude::*,
+    sync::Arc, //
+};
+
+use device::{
+    CrashHooks,
+    DeviceFile,
+    Driver, //
+};
+
+module! {
+    type: Hypertrace,
+    name: "hypertrace_rs",
+    authors: ["The hypertrace_rs developers"],
+    description: "Direct control of Intel PT and of last branch records",
+    license: "GPL",
+    params: {
+        memory_limit_mib: u32 {
+            default: 0,
+            description: "MiB of trace buffers that all sessions may have (0: half of the memory)",
+        },
+    },
+}
+
+/// The fields drop in this order: users go first, then their sessions, then the hooks that those
+/// relied on.
+struct Hypertrace {
+    _device: sys::file::Registration<DeviceFile>,
+    _exports: sys::exports::Registration,
+    _sessions: Sessions,
+    _crash: Option<CrashHooks>,
+    _machine: sys::machine::Registration,
+}
+
+/// Ends the persistent sessions when dropped.
+struct Sessions(Arc<Driver>);
+
+impl Drop for Sessions {
+    fn drop(&mut self) {
+        self.0.destroy_sessions();
+    }
+}
+
+impl kernel::Module for Hypertrace {
+    fn init(_: &'static ThisModule) -> Result<Self> {
+        let driver = Driver::new(match module_parameters::memory_limit_mib.value() {
+            0 => sys::memory::total() / 2,
+            mib => u64::from(mib) << 20,
+        })?;
+        let _machine = sys::machine::Registration::new(driver.clone())?;
+        let _crash = CrashHooks::new(&driver)?;
+        driver.announce();
+        Ok(Self {
+            _exports: sys::exports::Registration::new(driver.clone())?,
+            _device: sys::file::Registration::new(c"hypertrace", driver.clone())?,
+            _sessions: Sessions(driver),
+            _crash,
+            _machine,
+        })
+    }
+}

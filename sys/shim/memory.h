@@ -1,0 +1,72 @@
+/* SPDX-License-Identifier: GPL-2.0 */
+#include <linux/gfp.h>
+#include <linux/memcontrol.h>
+#include <linux/mm.h>
+
+for_rust(u32, hypertrace_max_page_order, void)
+{
+	return MAX_PAGE_ORDER;
+}
+
+for_rust(u64, hypertrace_total_memory, void)
+{
+	return (u64)totalram_pages() << PAGE_SHIFT;
+}
+
+for_rust(bool, hypertrace_has_memory_cgroup, void)
+{
+#ifdef CONFIG_MEMCG
+	guard(rcu)();
+	return !mem_cgroup_disabled() && !mem_cgroup_is_root(mem_cgroup_from_task(current));
+#else
+	return false;
+#endif
+}
+
+/* Neither retry policy wakes the OOM killer. */
+for_rust(void *, hypertrace_alloc_block, u32 cpu, u32 order)
+{
+	gfp_t gfp = GFP_KERNEL | __GFP_NOWARN | (order ? __GFP_NORETRY : __GFP_RETRY_MAYFAIL);
+	struct page *page = NULL;
+
+	if (order <= MAX_PAGE_ORDER) {
+		page = alloc_pages_node(cpu_to_node(cpu), gfp | __GFP_ACCOUNT, order);
+		if (page)
+			split_page(page, order);
+	} else {
+#ifdef CONFIG_CONTIG_ALLOC
+		page = alloc_contig_pages(1UL << order, GFP_KERNEL | __GFP_NOWARN,
+					  cpu_to_node(cpu), NULL);
+#endif
+	}
+	return page ? page_address(page) : NULL;
+}
+
+for_rust(void, hypertrace_free_block, void *block, size_t size)
+{
+	for (size_t offset = 0; offset < size; offset += PAGE_SIZE)
+		__free_page(virt_to_page(block + offset));
+}
+
+for_rust(void, hypertrace_zero_block, void *block, size_t size)
+{
+	for (size_t offset = 0; offset < size; offset += PAGE_SIZE) {
+		clear_page(block + offset);
+		cond_resched();
+	}
+}
+
+for_rust(u64, hypertrace_physical_address, void *block)
+{
+	return __pa(block);
+}
+
+for_rust(int, hypertrace_map_block, struct vm_area_struct *vma, unsigned long address,
+	 void *block, size_t size)
+{
+	int error = 0;
+
+	for (size_t offset = 0; offset < size && !error; offset += PAGE_SIZE)
+		error = vm_insert_page(vma, address + offset, virt_to_page(block + offset));
+	return error;
+}

@@ -1,0 +1,79 @@
+// SPDX-License-Identifier: GPL-2.0
+
+//! Storage per thread, for contexts that cannot allocate.
+
+use kernel::{
+    num::casts::u32_as_usize,
+    prelude::*,
+    sync::atomic::{
+        Acquire,
+        Atomic,
+        Relaxed,
+        Release, //
+    }, //
+};
+
+use crate::sys::{
+    cpu::Local,
+    lock::{
+        Guard,
+        NmiLock, //
+    },
+    task::current_tid, //
+};
+
+const THREADS: usize = 512;
+/// How many entries, from the one that its id selects, a thread may use.
+const CHOICES: usize = 16;
+
+struct Entry<T> {
+    /// The thread that has the entry, or 0.
+    tid: Atomic<u32>,
+    value: NmiLock<T>,
+}
+
+/// A `T` for each of about [`THREADS`] threads. Only a thread itself uses its entry.
+pub(crate) struct ThreadTable<T>(KVVec<Entry<T>>);
+
+impl<T: Default> ThreadTable<T> {
+    pub(crate) fn new() -> Result<Self> {
+        let mut entries = KVVec::with_capacity(THREADS + CHOICES, GFP_KERNEL_ACCOUNT)?;
+        for _ in 0..THREADS + CHOICES {
+            let entry = Entry {
+                tid: Atomic::new(0),
+                value: NmiLock::new(T::default()),
+            };
+            entries.push(entry, GFP_KERNEL_ACCOUNT)?;
+        }
+        Ok(Self(entries))
+    }
+
+    fn choices(&self, tid: u32) -> impl Iterator<Item = &Entry<T>> {
+        let first = u32_as_usize(tid) % THREADS;
+        self.0.iter().skip(first).take(CHOICES)
+    }
+
+    fn find(&self, tid: u32) -> Option<&Entry<T>> {
+        self.choices(tid)
+            .find(|entry| entry.tid.load(Relaxed) == tid)
+    }
+
+    /// Returns the current thread's value, if it has one.
+    pub(crate) fn get<'a>(&'a self, local: &'a Local) -> Option<Guard<'a, T>> {
+        self.find(current_tid())?.value.lock(local)
+    }
+
+    /// Returns the current thread's value for overwriting, or `None` if there is no room.
+    pub(crate) fn insert<'a>(&'a self, local: &'a Local) -> Option<Guard<'a, T>> {
+        let tid = current_tid();
+        let is_won = |entry: &&Entry<T>| entry.tid.cmpxchg(0, tid, Acquire).is_ok();
+        let entry = self.find(tid).or_else(|| self.choices(tid).find(is_won))?;
+        entry.value.lock(local)
+    }
+
+    pub(crate) fn remove(&self, tid: u32) {
+        if let Some(entry) = self.find(tid) {
+            entry.tid.store(0, Release);
+        }
+    }
+}
