@@ -27,6 +27,7 @@ pub enum Special {
     Rdtsc,
     Ptwrite,
     Lidt,
+    Pause,
 }
 
 #[derive(Default)]
@@ -94,6 +95,9 @@ pub fn exit(bytes: &[u8], wide: bool) -> (Exit, i32) {
 /// Recognises the instructions that need more than QEMU does with them.
 pub fn special(bytes: &[u8], wide: bool) -> Option<Special> {
     let (prefixes, opcode) = split(bytes, wide);
+    if prefixes.repeat && opcode == [0x90] {
+        return Some(Special::Pause);
+    }
     Some(match *opcode.strip_prefix(&[0x0f])? {
         [0xa2] => Special::Cpuid,
         [0x30] => Special::Wrmsr,

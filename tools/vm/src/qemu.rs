@@ -88,17 +88,6 @@ fn command_line(machine: &Machine) -> Result<OsString> {
     Ok(line)
 }
 
-/// Virtual CPUs that far outnumber real ones would spend their time spinning for each other's
-/// locks. One thread that runs them in turn moves on at each PAUSE: 72 boot 7 times as fast on 2.
-fn accelerator(cpus: u32) -> &'static str {
-    let cores = thread::available_parallelism().map_or(1, usize::from);
-    if cpus as usize > 4 * cores.max(2) {
-        "tcg,thread=single"
-    } else {
-        "tcg,thread=multi"
-    }
-}
-
 fn plugin_option(machine: &Machine, model: &Path) -> OsString {
     let mut option = b"file=".to_vec();
     for &byte in model.as_os_str().as_bytes() {
@@ -154,7 +143,7 @@ impl Qemu {
         let memory = machine.memory_mib();
         qemu.args(["-nodefaults", "-no-user-config", "-no-reboot"])
             .args(["-display", "none", "-nic", "none"])
-            .args(["-accel", accelerator(machine.cpus)])
+            .args(["-accel", "tcg,thread=multi"])
             .arg("-machine")
             .arg(format!(
                 "{board},memory-backend=ram,i8042=off,vmport=off,smm=off"

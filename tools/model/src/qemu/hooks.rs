@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
 //! The callbacks. QEMU makes each on the thread of the CPU that it names, and never nests them.
 
+use std::cell::Cell;
 use std::ffi::c_int;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
@@ -52,6 +53,12 @@ fn with<T>(cpu: u32, action: impl FnOnce(&mut Vcpu, &mut Entry) -> T) -> T {
 }
 
 pub extern "C" fn init(cpu: u32, _: Word) {
+    thread_local!(static HAS_CPU: Cell<bool> = const { Cell::new(false) });
+    if HAS_CPU.replace(true) {
+        // QEMU then builds the number of whichever CPU translates a block into the block.
+        eprintln!("hypertrace model: several CPUs need -accel tcg,thread=multi");
+        std::process::exit(1);
+    }
     // SAFETY: `cpu` now exists, and this is its thread.
     let board = unsafe {
         board::locate();
@@ -138,6 +145,11 @@ pub extern "C" fn rdpmc(cpu: u32, block: Word) {
 
 pub extern "C" fn ptwrite(cpu: u32, block: Word) {
     skip_to(with(cpu, |vcpu, board| vcpu.ptwrite(board, Block(block))));
+}
+
+/// A spinning CPU is probably waiting for one that has no host CPU.
+pub extern "C" fn pause(_: u32, _: Word) {
+    std::thread::yield_now();
 }
 
 /// RDTSC ends its block.

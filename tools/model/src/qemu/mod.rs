@@ -22,6 +22,8 @@ const DEFAULT_PROFILE: &str = "sapphirerapids";
 struct Setup {
     cores: &'static [Core],
     control: Control,
+    /// Whether the guest has more CPUs than the host.
+    crowded: bool,
 }
 
 static SETUP: OnceLock<Setup> = OnceLock::new();
@@ -50,6 +52,7 @@ fn configure(arguments: &[String], cpus: usize) -> Result<(), String> {
         .set(Setup {
             cores,
             control: Control::new(cpus),
+            crowded: std::thread::available_parallelism().is_ok_and(|host| cpus > host.get()),
         })
         .map_err(|_| "loaded twice".into())
 }

@@ -4,7 +4,7 @@
 use super::api::{self, Callback, FULL_ACCESS, Handle, Word};
 use super::board::{self, ALARM};
 use super::guest::Guest;
-use super::hooks;
+use super::{hooks, setup};
 use crate::block::Block;
 use crate::instruction::{self, Special};
 
@@ -147,6 +147,8 @@ pub unsafe extern "C" fn translate(handle: Handle, _: Word) {
             Special::Ptwrite => this.before(hooks::ptwrite, block.0),
             Special::Rdtsc => this.sample_clock(),
             Special::Lidt => this.watch_idt_load(),
+            Special::Pause if setup().crowded => this.before(hooks::pause, 0),
+            Special::Pause => {}
         }
     }
 }
