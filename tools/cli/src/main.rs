@@ -8,6 +8,7 @@
 
 mod decode;
 mod export;
+mod live;
 mod manuals;
 #[allow(dead_code)]
 mod parse;
@@ -32,12 +33,30 @@ struct Cli {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Show what this machine can trace, and if nothing, why and what to do
+    Info(live::info::Args),
+    /// Trace a command, a running process or the whole system with Intel PT
+    Record(live::record::Args),
     /// Show calls, instructions and time for each function in a trace
     Report(report::Args),
     /// List the calls, instructions, packets or sampled branches of a trace
     Decode(decode::Args),
     /// Convert a trace to a timeline, a flame graph or coverage
     Export(export::Args),
+    /// Show the last branches before a crash, and control LBR step by step
+    #[command(subcommand)]
+    Lbr(live::lbr::Command),
+    /// Control Intel PT step by step, in a session that lasts between commands
+    #[command(subcommand)]
+    Pt(live::pt::Command),
+    /// Record what the kernel did before an oops or a panic
+    #[command(subcommand)]
+    Crash(live::crash::Command),
+    /// Test the module on this machine, and print a report for a bug tracker
+    Selftest(live::selftest::Args),
+    /// Keep the mappings and context switches of a session
+    #[command(hide = true)]
+    Keep(live::session::KeepArgs),
     /// Run a command in a virtual machine whose processor has PT and LBR
     Vm(vm::Args),
     /// Print a script that completes these commands in a shell
@@ -49,6 +68,13 @@ enum Command {
 
 fn run(cli: Cli) -> anyhow::Result<ExitCode> {
     match cli.command {
+        Command::Info(args) => live::info::run(args),
+        Command::Record(args) => live::explained(live::record::run(args)),
+        Command::Lbr(command) => live::explained(live::lbr::run(command)),
+        Command::Pt(command) => live::explained(live::pt::run(command)),
+        Command::Crash(command) => live::explained(live::crash::run(command)),
+        Command::Selftest(args) => live::explained(live::selftest::run(args)),
+        Command::Keep(args) => live::session::keep(args),
         Command::Report(args) => report::run(args),
         Command::Decode(args) => decode::run(args),
         Command::Export(args) => export::run(args),

@@ -100,7 +100,7 @@ impl Error {
                 "the hypertrace_rs module is not loaded; run `sudo modprobe hypertrace_rs`".into()
             }
             (Step::Open, libc::EACCES) => "no permission to open /dev/hypertrace; run as root, \
-                or get access to the file as well as CAP_PERFMON"
+                or join the group `hypertrace` and get CAP_PERFMON"
                 .into(),
             (Step::Open, libc::EPERM) => "no permission to trace; run as root, or with \
                 CAP_PERFMON in the initial user namespace"

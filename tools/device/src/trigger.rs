@@ -145,6 +145,9 @@ pub struct Event {
 }
 
 impl Session {
+    /// How many events can wait.
+    pub const MAX_EVENTS: u32 = HYPERTRACE_MAX_EVENTS;
+
     /// Arms a trigger, and gives its id.
     pub fn add_trigger(&self, trigger: &Trigger) -> Result<u32> {
         let fill = |raw: &mut hypertrace_trigger_add| {

@@ -3,8 +3,7 @@
 //! What a file says about the machine and the events.
 
 use super::records::{
-    MAIN_EVENT, MISC_KERNEL, MISC_USER, Records, SAMPLE_TYPE, SIDE_BAND_EVENT, fixed_build_id,
-    pair, string, words,
+    LBR_EVENT, PT_EVENT, Records, SAMPLE_TYPE, SIDE_BAND_EVENT, pair, string, words,
 };
 
 pub(super) const ATTRIBUTE_SIZE: u32 = 128;
@@ -36,10 +35,8 @@ const CONFIG_BITS: u64 = 0x0f7b_fe32;
 /// In `config`: the branch bit means what it says.
 const CONFIG_PASS_THROUGH: u64 = 1;
 
-const HEADER_BUILD_ID: u32 = 67;
 const AUXTRACE_INFO: u32 = 70;
 const HEADER_FEATURE: u32 = 80;
-const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 
 const FEATURE_BUILD_ID: u32 = 2;
 const FEATURE_ARCH: u32 = 6;
@@ -104,8 +101,10 @@ pub struct Header {
     pub signature: u32,
     /// One more than the highest CPU number.
     pub cpu_count: u32,
-    /// For a PT trace. Otherwise the file is for LBR stacks.
+    /// For a file with a PT trace.
     pub pt: Option<PtHeader>,
+    /// Whether the file has LBR stacks.
+    pub lbr: bool,
     /// The build ids of what mappings cannot describe: `[vdso]` and `[kernel.kallsyms]`.
     pub build_ids: Vec<(String, Vec<u8>)>,
 }
@@ -134,31 +133,25 @@ fn sized_string(text: &str) -> Vec<u8> {
 }
 
 impl Header {
-    /// The two events: their attributes, ids and names.
-    pub(super) fn events(&self) -> [(Vec<u8>, u64, &'static str); 2] {
-        let main = match self.pt {
-            Some(PtHeader { control, .. }) => {
-                let unless = |traced, excluded| if control & traced == 0 { excluded } else { 0 };
-                let flags =
-                    unless(CONTROL_USER, EXCLUDE_USER) | unless(CONTROL_KERNEL, EXCLUDE_KERNEL);
-                let config = control & CONFIG_BITS | CONFIG_PASS_THROUGH;
-                (
-                    attribute(PT_PMU, config, 0, flags),
-                    MAIN_EVENT,
-                    "intel_pt//",
-                )
-            }
+    /// The events: their attributes, ids and names.
+    pub(super) fn events(&self) -> Vec<(Vec<u8>, u64, &'static str)> {
+        let mut events = Vec::new();
+        if let Some(PtHeader { control, .. }) = self.pt {
+            let unless = |traced, excluded| if control & traced == 0 { excluded } else { 0 };
+            let flags = unless(CONTROL_USER, EXCLUDE_USER) | unless(CONTROL_KERNEL, EXCLUDE_KERNEL);
+            let config = control & CONFIG_BITS | CONFIG_PASS_THROUGH;
+            events.push((attribute(PT_PMU, config, 0, flags), PT_EVENT, "intel_pt//"));
+        }
+        if self.lbr {
             // perf shows no samples of a dummy event, so these pass for those of the cycle counter.
-            None => (attribute(0, 0, SAMPLE_BRANCH_STACK, 0), MAIN_EVENT, "lbr"),
-        };
-        [
-            main,
-            (
-                attribute(SOFTWARE_PMU, DUMMY, 0, SIDE_BAND),
-                SIDE_BAND_EVENT,
-                "dummy",
-            ),
-        ]
+            events.push((attribute(0, 0, SAMPLE_BRANCH_STACK, 0), LBR_EVENT, "lbr"));
+        }
+        events.push((
+            attribute(SOFTWARE_PMU, DUMMY, 0, SIDE_BAND),
+            SIDE_BAND_EVENT,
+            "dummy",
+        ));
+        events
     }
 
     fn cpuid(&self) -> String {
@@ -173,25 +166,19 @@ impl Header {
         format!("{},{family},{model},{}", self.vendor, field(0, 15))
     }
 
-    fn build_id_records(&self, kind: u32) -> Records {
+    fn build_id_records(&self) -> Records {
         let mut records = Records::default();
         for (name, id) in &self.build_ids {
-            let mode = if name.starts_with("[kernel") {
-                MISC_KERNEL
-            } else {
-                MISC_USER
-            };
-            let (id, size) = fixed_build_id(id);
-            let parts: [&[u8]; 4] = [&[0xff; 4], &id, &[size, 0, 0, 0], &string(name.as_bytes())];
-            records.push(kind, mode | MISC_BUILD_ID_SIZE, &[&parts.concat(), &[0; 4]]);
+            records.build_id(name.as_bytes(), id);
         }
         records
     }
 
     /// The sections that end a file, in the order of their numbers.
     pub(super) fn features(&self) -> Vec<(u32, Vec<u8>)> {
-        let mut names = words(&[pair(2, ATTRIBUTE_SIZE)]);
-        for (attribute, id, name) in self.events() {
+        let events = self.events();
+        let mut names = words(&[pair(events.len() as u32, ATTRIBUTE_SIZE)]);
+        for (attribute, id, name) in events {
             names.extend(
                 [
                     attribute,
@@ -203,7 +190,7 @@ impl Header {
             );
         }
         let mut features = vec![
-            (FEATURE_BUILD_ID, self.build_id_records(0).0),
+            (FEATURE_BUILD_ID, self.build_id_records().0),
             (FEATURE_ARCH, sized_string("x86_64")),
             (
                 FEATURE_CPU_COUNT,
@@ -212,18 +199,14 @@ impl Header {
             (FEATURE_CPUID, sized_string(&self.cpuid())),
             (FEATURE_EVENT_NAMES, names),
         ];
-        features.extend(
-            self.pt
-                .is_none()
-                .then_some((FEATURE_BRANCH_STACK, Vec::new())),
-        );
+        features.extend(self.lbr.then_some((FEATURE_BRANCH_STACK, Vec::new())));
         features
     }
 
     /// The first records. They repeat what a decoder needs of the features, in case the end of
     /// the file is never written.
     pub(super) fn first_records(&self) -> Records {
-        let mut records = self.build_id_records(HEADER_BUILD_ID);
+        let mut records = self.build_id_records();
         for (feature, content) in [
             (FEATURE_ARCH, sized_string("x86_64")),
             (FEATURE_CPUID, sized_string(&self.cpuid())),

@@ -7,7 +7,8 @@
 //! use hypertrace_perfdata::write::{BranchEntry, Header, Records, Stamp, Writer};
 //!
 //! let path = std::env::temp_dir().join(format!("lbr-{}.data", std::process::id()));
-//! let mut writer = Writer::new(std::fs::File::create(&path)?, Header::default())?;
+//! let header = Header { lbr: true, ..Header::default() };
+//! let mut writer = Writer::new(std::fs::File::create(&path)?, header)?;
 //! let mut records = Records::default();
 //! records.branches(Stamp::default(), &[BranchEntry { from: 16, to: 32, ..Default::default() }]);
 //! writer.write(&mut records)?;
@@ -37,9 +38,6 @@ const PIPE_HEADER_SIZE: u64 = 16;
 const FILE_HEADER_SIZE: u64 = 104;
 /// An attribute, and where its ids are.
 const ENTRY_SIZE: u64 = ATTRIBUTE_SIZE as u64 + 16;
-const IDS: u64 = FILE_HEADER_SIZE;
-const ENTRIES: u64 = IDS + 2 * 8;
-const DATA: u64 = ENTRIES + 2 * ENTRY_SIZE;
 
 const HEADER_ATTR: u32 = 64;
 const FINISHED_ROUND: u32 = 68;
@@ -54,38 +52,43 @@ pub struct Writer {
     size: u64,
 }
 
-fn file_header(data_size: u64, features: u64) -> Vec<u8> {
-    let sections = [ENTRIES, 2 * ENTRY_SIZE, DATA, data_size, 0, 0];
-    words(
-        &[
-            &[MAGIC, FILE_HEADER_SIZE, ENTRY_SIZE],
-            &sections[..],
-            &[features, 0, 0, 0],
-        ]
-        .concat(),
-    )
+/// What precedes the records in the file form: the header, the events' ids, their attributes.
+fn preamble(header: &Header, data_end: u64, features: u64) -> Vec<u8> {
+    let events = header.events();
+    let count = events.len() as u64;
+    let entries = FILE_HEADER_SIZE + 8 * count;
+    let data = entries + ENTRY_SIZE * count;
+    let mut bytes = words(&[MAGIC, FILE_HEADER_SIZE, ENTRY_SIZE, entries, data - entries]);
+    bytes.extend(words(&[
+        data,
+        data_end.saturating_sub(data),
+        0,
+        0,
+        features,
+        0,
+        0,
+        0,
+    ]));
+    bytes.extend(events.iter().flat_map(|(_, id, _)| id.to_le_bytes()));
+    for (index, (attribute, ..)) in (0..).zip(&events) {
+        bytes.extend(attribute);
+        bytes.extend(words(&[FILE_HEADER_SIZE + 8 * index, 8]));
+    }
+    bytes
 }
 
 impl Writer {
     /// Begins an empty file. Anything but a regular file gets the pipe form.
     pub fn new(file: File, header: Header) -> io::Result<Self> {
         let is_pipe = !file.metadata()?.is_file();
-        let events = header.events();
         let mut start = Records::default();
         if is_pipe {
             start.0 = words(&[MAGIC, PIPE_HEADER_SIZE]);
-            for (attribute, id, _) in &events {
+            for (attribute, id, _) in &header.events() {
                 start.push(HEADER_ATTR, 0, &[attribute, &words(&[*id])]);
             }
         } else {
-            start.0 = file_header(0, 0);
-            start
-                .0
-                .extend(events.iter().flat_map(|(_, id, _)| id.to_le_bytes()));
-            for (index, (attribute, ..)) in (0..).zip(&events) {
-                start.0.extend(attribute);
-                start.0.extend(words(&[IDS + 8 * index, 8]));
-            }
+            start.0 = preamble(&header, 0, 0);
         }
         start.0.extend(header.first_records().0);
         let mut writer = Self {
@@ -160,7 +163,7 @@ impl Writer {
         if self.is_pipe {
             return Ok(self.size);
         }
-        let data_size = self.size - DATA;
+        let data_end = self.size;
         let features = self.header.features();
         let (mut bits, mut table, mut contents) = (0, Vec::new(), Vec::new());
         let first = self.size + 16 * features.len() as u64;
@@ -170,7 +173,8 @@ impl Writer {
             contents.extend(content);
         }
         self.write_parts([&words(&table), &contents])?;
-        self.file.write_all_at(&file_header(data_size, bits), 0)?;
+        self.file
+            .write_all_at(&preamble(&self.header, data_end, bits), 0)?;
         Ok(self.size)
     }
 }

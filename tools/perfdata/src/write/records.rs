@@ -12,18 +12,21 @@ const MMAP2: u32 = 10;
 const AUX: u32 = 11;
 const ITRACE_START: u32 = 12;
 const SWITCH: u32 = 14;
+const HEADER_BUILD_ID: u32 = 67;
 
-pub(super) const MISC_KERNEL: u16 = 1;
-pub(super) const MISC_USER: u16 = 2;
+const MISC_KERNEL: u16 = 1;
+const MISC_USER: u16 = 2;
 const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
+const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
 const AUX_TRUNCATED: u64 = 1;
 const READ_AND_EXECUTE: u64 = 5;
 const MAP_PRIVATE: u64 = 2;
-pub(super) const MAX_BUILD_ID: usize = 20;
+const MAX_BUILD_ID: usize = 20;
 
-/// The ids by which records name the file's two events.
-pub(super) const MAIN_EVENT: u64 = 1;
-pub(super) const SIDE_BAND_EVENT: u64 = 2;
+// The ids by which records name their events.
+pub(super) const PT_EVENT: u64 = 1;
+pub(super) const LBR_EVENT: u64 = 2;
+pub(super) const SIDE_BAND_EVENT: u64 = 3;
 
 /// The `sample_type` of a kernel event whose records [`Records::forward`] takes: thread, time,
 /// CPU and identifier.
@@ -73,7 +76,7 @@ pub(super) fn string(text: &[u8]) -> Vec<u8> {
 }
 
 /// A build id as perf stores it: 20 bytes, and how many of them count.
-pub(super) fn fixed_build_id(id: &[u8]) -> ([u8; MAX_BUILD_ID], u8) {
+fn fixed_build_id(id: &[u8]) -> ([u8; MAX_BUILD_ID], u8) {
     let size = id.len().min(MAX_BUILD_ID);
     let mut fixed = [0; MAX_BUILD_ID];
     fixed[..size].copy_from_slice(&id[..size]);
@@ -164,6 +167,18 @@ impl Records {
         );
     }
 
+    /// Gives the build id of a file whose mappings lack it.
+    pub fn build_id(&mut self, path: &[u8], id: &[u8]) {
+        let mode = if path.starts_with(b"[kernel") {
+            MISC_KERNEL
+        } else {
+            MISC_USER
+        };
+        let (id, size) = fixed_build_id(id);
+        let parts: [&[u8]; 5] = [&[0xff; 4], &id, &[size, 0, 0, 0], &string(path), &[0; 4]];
+        self.push(HEADER_BUILD_ID, mode | MISC_BUILD_ID_SIZE, &parts);
+    }
+
     /// Introduces a thread that exists already.
     pub fn thread(&mut self, stamp: Stamp, name: &[u8]) {
         if stamp.tid != stamp.pid {
@@ -193,13 +208,13 @@ impl Records {
         self.push_stamped(AUX, 0, stamp, &[&words(&[position, 0, AUX_TRUNCATED])]);
     }
 
-    /// Adds an LBR stack of up to 1024 branches, newest first, to a file whose header has no PT.
+    /// Adds an LBR stack of up to 1024 branches, newest first, to a file whose header announces LBR.
     pub fn branches(&mut self, stamp: Stamp, branches: &[BranchEntry]) {
         let branches = &branches[..branches.len().min(1024)];
         let ip = branches.first().map_or(0, |newest| newest.to);
         let count = branches.len() as u64;
         let mut body = vec![
-            MAIN_EVENT,
+            LBR_EVENT,
             ip,
             stamp.task(),
             stamp.time,

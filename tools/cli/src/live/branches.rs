@@ -1,0 +1,159 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Lists LBR snapshots, as text or as one JSON object each.
+
+use std::io::{self, Write};
+
+use anyhow::Result;
+use hypertrace_device::{LbrCause, LbrConditions};
+use hypertrace_record::lbr::{Branch, Occasion, Site, Snapshot};
+use hypertrace_record::signal_name;
+use serde_json::{Value, json};
+
+use crate::terminal::{self, escape};
+
+fn heading(occasion: &Occasion) -> String {
+    let stamp = occasion.stamp;
+    let what = match occasion.cause {
+        Some(LbrCause::Signal) => format!("was killed by {}", signal_name(occasion.signal)),
+        Some(LbrCause::Exit) => "exited".into(),
+        Some(LbrCause::Switch) => "left the CPU".into(),
+        Some(LbrCause::Trigger) => format!(
+            "reached {}",
+            occasion.trigger.as_deref().unwrap_or("a trigger")
+        ),
+        Some(LbrCause::Crash) => "was running as the kernel crashed".into(),
+        _ => "was running".into(),
+    };
+    let name = if occasion.name.is_empty() {
+        "a task"
+    } else {
+        &occasion.name
+    };
+    let mut text = format!("{name} (pid {}, tid {}", stamp.pid as i32, stamp.tid as i32);
+    if stamp.cpu != u32::MAX {
+        text += &format!(", CPU {}", stamp.cpu);
+    }
+    text += &format!(") {what}");
+    if let Some(age) = occasion.age {
+        text += &format!(", {} ago", terminal::duration(age.as_nanos() as u64));
+    }
+    text
+}
+
+fn site(site: &Site) -> String {
+    let mut text = site
+        .location
+        .clone()
+        .unwrap_or_else(|| format!("{:#x}", site.address));
+    if let Some(source) = &site.source {
+        text += &format!(
+            " {}:{}",
+            source.file.rsplit('/').next().unwrap_or_default(),
+            source.line
+        );
+    }
+    escape(&text).into_owned()
+}
+
+fn write_text(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
+    let branches = &snapshot.branches;
+    let summary = if branches.is_empty() {
+        "No branches were recorded."
+    } else {
+        "Its last branches, newest first:"
+    };
+    writeln!(out, "{}. {summary}", escape(&heading(&snapshot.occasion)))?;
+    for (condition, doubt) in [
+        (
+            LbrConditions::STOPPED,
+            "recording had been switched off, so they may be old",
+        ),
+        (
+            LbrConditions::DISTURBED,
+            "perf or another user had changed the settings",
+        ),
+        (
+            LbrConditions::WIPED,
+            "some have vanished, as they do in deep idle",
+        ),
+    ] {
+        if snapshot.occasion.conditions.contains(condition) {
+            writeln!(out, "Beware: {doubt}.")?;
+        }
+    }
+    let sources: Vec<_> = branches.iter().map(|branch| site(&branch.from)).collect();
+    let width = sources
+        .iter()
+        .map(|text| text.chars().count())
+        .max()
+        .unwrap_or(0)
+        .min(60);
+    for (index, (branch, from)) in branches.iter().zip(sources).enumerate() {
+        let mut remarks = Vec::from_iter(branch.kind.map(|kind| kind.name().replace('_', " ")));
+        remarks.extend(branch.cycles.map(|cycles| super::count(cycles, "cycle")));
+        remarks.extend((branch.mispredicted == Some(true)).then(|| "mispredicted".into()));
+        let remarks = if remarks.is_empty() {
+            String::new()
+        } else {
+            format!("  [{}]", remarks.join(", "))
+        };
+        writeln!(
+            out,
+            "{index:3}  {from:width$} -> {}{remarks}",
+            site(&branch.to)
+        )?;
+    }
+    writeln!(out)
+}
+
+fn to_json(
+    Snapshot {
+        occasion, branches, ..
+    }: &Snapshot,
+) -> Value {
+    let site = |site: &Site| {
+        json!({
+            "address": format!("{:#x}", site.address),
+            "location": site.location,
+            "function": site.function,
+            "file": site.source.as_ref().map(|source| &source.file),
+            "line": site.source.as_ref().map(|source| source.line),
+        })
+    };
+    let branch = |branch: &Branch| {
+        json!({
+            "from": site(&branch.from),
+            "to": site(&branch.to),
+            "type": branch.kind.map(|kind| kind.name()),
+            "cycles": branch.cycles,
+            "mispredicted": branch.mispredicted,
+        })
+    };
+    let known = |id| (id != u32::MAX).then_some(id);
+    json!({
+        "pid": known(occasion.stamp.pid),
+        "tid": known(occasion.stamp.tid),
+        "name": occasion.name,
+        "cpu": known(occasion.stamp.cpu),
+        "time_ns": occasion.stamp.time,
+        "age_ns": occasion.age.map(|age| age.as_nanos() as u64),
+        "cause": occasion.cause.map_or("sample", LbrCause::name),
+        "signal": (occasion.signal != 0).then(|| signal_name(occasion.signal)),
+        "trigger": occasion.trigger,
+        "filter": occasion.filter.names(),
+        "conditions": occasion.conditions.names(),
+        "branches": branches.iter().map(branch).collect::<Vec<_>>(),
+    })
+}
+
+/// Prints a snapshot in one piece, since the target may share standard output.
+pub fn print(snapshot: &Snapshot, json: bool) -> Result<()> {
+    let mut text = Vec::new();
+    if json {
+        writeln!(text, "{}", to_json(snapshot))?;
+    } else {
+        write_text(&mut text, snapshot)?;
+    }
+    Ok(io::stdout().write_all(&text)?)
+}

@@ -1,0 +1,158 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Why a machine cannot trace, and what to do about it.
+
+use std::path::Path;
+use std::{env, fs};
+
+use hypertrace_record::{cpuid, vendor};
+
+/// Something that stands in the way.
+pub struct Problem {
+    /// For programs.
+    pub code: &'static str,
+    pub cause: String,
+    pub remedy: String,
+}
+
+impl Problem {
+    pub fn new(code: &'static str, cause: impl Into<String>, remedy: impl Into<String>) -> Self {
+        Self {
+            code,
+            cause: cause.into(),
+            remedy: remedy.into(),
+        }
+    }
+}
+
+pub fn is_virtual() -> bool {
+    cpuid(1)[2] >> 31 != 0
+}
+
+/// Why the processor shows no PT, which needs no module to tell.
+pub fn without_pt() -> Option<Problem> {
+    let has_pt = cpuid(7)[1] >> 25 & 1 != 0;
+    let has_amd_lbr = cpuid(0x8000_0022)[0] & 2 != 0;
+    Some(match &*vendor() {
+        _ if has_pt => return None,
+        "AuthenticAMD" | "HygonGenuine" if has_amd_lbr => Problem::new(
+            "amd",
+            "AMD processors have no Intel PT",
+            "use `hypertrace lbr`, which works on this one, or `hypertrace vm`",
+        ),
+        "AuthenticAMD" | "HygonGenuine" => Problem::new(
+            "amd",
+            format!(
+                "AMD processors have no Intel PT, and {}",
+                if is_virtual() {
+                    "this virtual machine shows no LBR"
+                } else {
+                    "LBR only from Zen 4 on"
+                }
+            ),
+            "use `hypertrace vm`",
+        ),
+        _ if is_virtual() => Problem::new(
+            "virtual_machine",
+            "this is a virtual machine, and its hypervisor hides Intel PT",
+            "trace on the host or on a bare-metal instance, or use `hypertrace vm`",
+        ),
+        _ => Problem::new(
+            "no_pt",
+            "this processor has no Intel PT, which came with Broadwell",
+            "see whether the firmware has a setting for Processor Trace, or use `hypertrace lbr` or `hypertrace vm`",
+        ),
+    })
+}
+
+/// The problem behind a failure to open the device.
+pub fn without_device(error: &hypertrace_device::Error) -> Problem {
+    if error.is_absent() && Path::new("/sys/module/hypertrace_rs").exists() {
+        return Problem::new(
+            "no_device",
+            "the module is loaded, but /dev/hypertrace is missing",
+            "in a container, pass the device in",
+        );
+    }
+    let text = error.to_string();
+    let (cause, remedy) = text
+        .split_once("; ")
+        .unwrap_or((&text, "see the kernel log"));
+    match error.errno() {
+        _ if error.is_absent() => Problem::new("no_module", cause, remedy),
+        libc::EACCES | libc::EPERM => Problem::new("no_permission", cause, remedy),
+        _ => Problem::new("no_device", cause, remedy),
+    }
+}
+
+/// Debian's level 3 refuses perf events to all but CAP_SYS_ADMIN, and recording needs them.
+pub fn paranoid() -> Option<Problem> {
+    const CAP_SYS_ADMIN: u32 = 21;
+    let level: i32 = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
+        .ok()?
+        .trim()
+        .parse()
+        .ok()?;
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let capabilities = status
+        .lines()
+        .find_map(|line| line.strip_prefix("CapEff:"))?;
+    let is_admin = u64::from_str_radix(capabilities.trim(), 16).ok()? >> CAP_SYS_ADMIN & 1 != 0;
+    (level > 2 && !is_admin).then(|| {
+        Problem::new(
+            "perf_event_paranoid",
+            format!("kernel.perf_event_paranoid is {level}, so even with CAP_PERFMON `record` and `lbr run` cannot learn of mappings"),
+            "run as root, or run `sudo sysctl kernel.perf_event_paranoid=2`",
+        )
+    })
+}
+
+fn quoted(word: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "+,-./:=@_".contains(c);
+    match !word.is_empty() && word.chars().all(is_plain) {
+        true => word.into(),
+        false => format!("'{}'", word.replace('\'', r"'\''")),
+    }
+}
+
+/// The message for a command that failed for lack of the module or of the hardware.
+pub fn cannot_trace(error: &hypertrace_device::Error) -> String {
+    let words: Vec<_> = env::args_os()
+        .skip(1)
+        .map(|word| quoted(&word.to_string_lossy()))
+        .collect();
+    let wants_pt = words.first().is_some_and(|command| command != "lbr");
+    let lacks_module = error.reason() == 0;
+    let cause = match without_pt() {
+        Some(problem) if wants_pt || lacks_module && problem.code == "virtual_machine" => {
+            problem.cause
+        }
+        _ if lacks_module => {
+            let problem = without_device(error);
+            format!("{}; {}", problem.cause, problem.remedy)
+        }
+        _ => error.to_string(),
+    };
+    let also = if lacks_module && !cause.contains("module") {
+        ", and the hypertrace_rs module is not loaded"
+    } else {
+        ""
+    };
+    format!(
+        "{cause}{also}\nTo try it on an emulated processor, run:\n  hypertrace vm -- hypertrace {}",
+        words.join(" ")
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn words_survive_a_shell() {
+        assert_eq!(
+            ["./a.out", "", "it's a*"].map(quoted),
+            ["./a.out", "''", r"'it'\''s a*'"]
+        );
+    }
+}

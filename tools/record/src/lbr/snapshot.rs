@@ -1,0 +1,163 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! LBR snapshots: as the module gives them, as files hold them, and with names.
+
+use std::time::Duration;
+
+use hypertrace_device::{BranchType, LbrCause, LbrConditions, LbrFilter, LbrSnapshot};
+use hypertrace_perfdata::extra::Extra;
+use hypertrace_perfdata::write::{BranchEntry, Clock, Records, Stamp};
+use hypertrace_trace::SourceLine;
+
+/// Our types of branch, with the kernel's `PERF_BR_*`.
+const KINDS: [(BranchType, u8); 7] = [
+    (BranchType::Conditional, 1),
+    (BranchType::DirectJump, 2),
+    (BranchType::IndirectJump, 3),
+    (BranchType::DirectCall, 4),
+    (BranchType::IndirectCall, 5),
+    (BranchType::Return, 6),
+    // perf has no "other". A system call is the most common of them.
+    (BranchType::Other, 7),
+];
+
+/// An address, and what is known of it.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Site {
+    /// The run-time address.
+    pub address: u64,
+    /// Such as `main+0x1c (a.out)`; `None` if nothing was mapped there.
+    pub location: Option<String>,
+    /// The function's name.
+    pub function: Option<String>,
+    /// The source line.
+    pub source: Option<SourceLine>,
+}
+
+/// One branch. What the processor does not tell is `None`.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Branch {
+    /// The branch instruction.
+    pub from: Site,
+    /// Its target.
+    pub to: Site,
+    /// Whether it was mispredicted.
+    pub mispredicted: Option<bool>,
+    /// Core cycles since the branch before.
+    pub cycles: Option<u16>,
+    /// Its kind.
+    pub kind: Option<BranchType>,
+}
+
+/// The circumstances of a snapshot.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Occasion {
+    /// The process, the thread, the CPU and the time.
+    pub stamp: Stamp,
+    /// The thread's name.
+    pub name: String,
+    /// Why it was taken; `None` for a sample of perf's.
+    pub cause: Option<LbrCause>,
+    /// The fatal signal, or 0.
+    pub signal: i32,
+    /// The place of the trigger that was hit, unless it was read from a file.
+    pub trigger: Option<String>,
+    /// How long ago it was taken, for one that a persistent session kept.
+    pub age: Option<Duration>,
+    /// The filter in force.
+    pub filter: LbrFilter,
+    /// Reasons to doubt it.
+    pub conditions: LbrConditions,
+}
+
+/// The last branches of one CPU or thread.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Snapshot {
+    /// Where, when and why.
+    pub occasion: Occasion,
+    /// Newest first.
+    pub branches: Vec<Branch>,
+}
+
+/// A snapshot without names.
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Raw {
+    pub occasion: Occasion,
+    pub branches: Vec<BranchEntry>,
+}
+
+pub(crate) fn entry(branch: &hypertrace_device::Branch) -> BranchEntry {
+    BranchEntry {
+        from: branch.from,
+        to: branch.to,
+        mispredicted: branch.mispredicted,
+        cycles: branch.cycles.unwrap_or(0),
+        kind: KINDS
+            .iter()
+            .find(|(kind, _)| Some(*kind) == branch.kind)
+            .map_or(0, |&(_, perf)| perf),
+    }
+}
+
+impl Raw {
+    pub fn new(snapshot: &LbrSnapshot, clock: Clock) -> Self {
+        let origin = &snapshot.origin;
+        let occasion = Occasion {
+            stamp: Stamp {
+                pid: origin.pid,
+                tid: origin.tid,
+                cpu: origin.cpu,
+                time: clock.time(origin.tsc),
+            },
+            name: origin.name.clone(),
+            cause: Some(snapshot.cause),
+            signal: snapshot.signal,
+            filter: snapshot.filter,
+            conditions: snapshot.conditions,
+            ..Occasion::default()
+        };
+        Self {
+            occasion,
+            branches: snapshot.branches.iter().map(entry).collect(),
+        }
+    }
+
+    pub fn has_kernel_address(&self) -> bool {
+        self.branches
+            .iter()
+            .any(|branch| (branch.from | branch.to) >> 63 != 0)
+    }
+
+    pub fn write(&self, records: &mut Records) {
+        let occasion = &self.occasion;
+        records.extra(Extra::Lbr {
+            cause: occasion.cause.map_or(0, |cause| cause as u32),
+            signal: occasion.signal as u32,
+            filter: occasion.filter.bits(),
+            conditions: occasion.conditions.bits(),
+            name: occasion.name.as_bytes(),
+        });
+        records.branches(occasion.stamp, &self.branches);
+    }
+
+    pub fn named(self, mut site: impl FnMut(u64) -> Site) -> Snapshot {
+        let branch = |entry: &BranchEntry| Branch {
+            from: site(entry.from),
+            to: site(entry.to),
+            mispredicted: entry.mispredicted,
+            cycles: Some(entry.cycles).filter(|&cycles| cycles != 0),
+            kind: match KINDS.iter().find(|&&(_, perf)| perf == entry.kind) {
+                Some(&(kind, _)) => Some(kind),
+                None => (entry.kind != 0).then_some(BranchType::Other),
+            },
+        };
+        Snapshot {
+            branches: self.branches.iter().map(branch).collect(),
+            occasion: self.occasion,
+        }
+    }
+}

@@ -1,0 +1,85 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! perf's build-id cache, which keeps binaries for after they have been rebuilt or removed.
+
+use std::fs::{self, DirBuilder, File};
+use std::io::{self, Read};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+pub fn hex(bytes: &[u8]) -> String {
+    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Creates the file in one step, so that nobody meets half of it, and for its owner's eyes only.
+pub fn replace_file(path: &Path, mut content: impl Read) -> io::Result<()> {
+    let unfinished = path.with_extension(format!("{}.tmp", std::process::id()));
+    let mut file = File::options()
+        .write(true)
+        .create_new(true)
+        .mode(0o600)
+        .open(&unfinished)?;
+    let result = io::copy(&mut content, &mut file).and_then(|_| fs::rename(&unfinished, path));
+    result.inspect_err(|_| drop(fs::remove_file(&unfinished)))
+}
+
+pub struct Cache(pub PathBuf);
+
+impl Cache {
+    /// `$PERF_BUILDID_DIR` or `~/.debug`.
+    pub fn new() -> Option<Self> {
+        hypertrace_trace::Search::default().cache.map(Self)
+    }
+
+    /// The link that leads to the folder of a build id.
+    pub fn link(&self, build_id: &[u8]) -> PathBuf {
+        let (first, rest) = build_id.split_at(build_id.len().min(1));
+        self.0.join(".build-id").join(hex(first)).join(hex(rest))
+    }
+
+    /// Creates a folder of the cache.
+    pub fn folder(&self, relative: &Path) -> io::Result<PathBuf> {
+        let folder = self.0.join(relative);
+        DirBuilder::new()
+            .recursive(true)
+            .mode(0o755)
+            .create(&folder)?;
+        Ok(folder)
+    }
+
+    /// Unless the cache has the file `name` of this build id, has `create` make it.
+    pub fn add(
+        &self,
+        path: &Path,
+        build_id: &[u8],
+        name: &str,
+        create: impl FnOnce(&Path) -> io::Result<()>,
+    ) -> io::Result<()> {
+        let link = self.link(build_id);
+        if link.join(name).exists() {
+            return Ok(());
+        }
+        let plain = path
+            .components()
+            .filter(|part| matches!(part, std::path::Component::Normal(_)));
+        let relative = plain.collect::<PathBuf>().join(hex(build_id));
+        create(&self.folder(&relative)?.join(name))?;
+        fs::create_dir_all(link.parent().unwrap_or(&self.0))?;
+        let _ = fs::remove_file(&link);
+        symlink(Path::new("../..").join(relative), link)
+    }
+
+    pub fn add_binary(&self, path: &Path, build_id: &[u8], file: &File) -> io::Result<()> {
+        // A link costs no space, but shares the fate of a file that is overwritten in place.
+        // Package managers never do that.
+        let identity = |data: fs::Metadata| (data.dev(), data.ino());
+        let is_installed = path.starts_with("/usr")
+            && fs::metadata(path).map(identity).ok() == Some(identity(file.metadata()?));
+        self.add(path, build_id, "elf", |copy| {
+            if is_installed && fs::hard_link(path, copy).is_ok() {
+                return Ok(());
+            }
+            replace_file(copy, file)
+        })
+    }
+}

@@ -1,0 +1,413 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Records an Intel PT trace to a file.
+
+mod absence;
+pub mod buffers;
+mod options;
+
+use std::os::fd::AsFd;
+use std::process::ExitStatus;
+use std::time::Duration;
+
+use anyhow::Result;
+use hypertrace_device::{Action, Event, EventKind, PtMode, PtOptions, Session};
+use hypertrace_perfdata::extra::{Extra, GapCause};
+use hypertrace_perfdata::read::Record;
+use hypertrace_perfdata::write::Stamp;
+
+use crate::output::file::is_standard_output;
+use crate::output::{self, Output};
+use crate::place::{Hit, Placer, Setting};
+use crate::sideband::{self, Entry, RecentSwitches, SideBand};
+use crate::system::cpus;
+use crate::system::kallsyms::Kallsyms;
+use crate::system::perf::{self, Timebase};
+use crate::target::{Step, Subject};
+use absence::Absences;
+use buffers::{Buffers, NO_TASK, Yield};
+pub use options::Options;
+
+/// How a recording went.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Summary {
+    /// How the command ended, if there was one.
+    pub status: Option<ExitStatus>,
+    /// The mode that was used.
+    pub mode: Option<PtMode>,
+    /// The trace data.
+    pub trace: Yield,
+    /// The size of the file.
+    pub file_size: u64,
+    /// How many snapshots triggers and SIGUSR2 took.
+    pub snapshots: u32,
+    /// How often a thread was held.
+    pub holds: u64,
+    /// For how long, over all threads.
+    pub held: Duration,
+    /// The time that the target spent on CPUs that were not traced.
+    pub elsewhere: Duration,
+    /// How many records of mappings, switches, holds and hits the kernel had to drop.
+    pub lost_records: u64,
+    /// What went wrong once the recording was under way. The file holds what came before.
+    pub failure: Option<anyhow::Error>,
+}
+
+struct Recorder<'r> {
+    options: &'r Options,
+    session: &'r Session,
+    mode: PtMode,
+    buffers: Buffers<'r>,
+    band: SideBand,
+    placer: Placer<'r>,
+    output: Output<'r>,
+    absences: Option<Absences>,
+    /// A ring may run for days, so its switches wait here until it is copied.
+    switches: Option<RecentSwitches>,
+    summary: Summary,
+    dropped_events: u64,
+    /// Whether the trace is over, although the target is not.
+    is_done: bool,
+    note: &'r dyn Fn(String),
+}
+
+/// Records until the command or the target ends, the time is up, or a signal arrives. `note` is
+/// told what the user should know at once.
+///
+/// Meanwhile the calling thread blocks SIGINT, SIGTERM, SIGHUP, SIGQUIT and SIGUSR2, and acts on
+/// them; other threads must block them too.
+pub fn record(options: &Options, note: &dyn Fn(String)) -> Result<Summary> {
+    let session = Session::open()?;
+    let mut subject = Subject::new(
+        &options.scope,
+        &session,
+        is_standard_output(&options.output),
+        note,
+    )?;
+    let mut recorder = Recorder::new(options, &session, &subject, note)?;
+    recorder.start(&mut subject)?;
+
+    let ran = recorder.run(&mut subject);
+    if ran.is_err() && recorder.placer.abandon(&subject) {
+        subject.finish(note)?;
+        return ran.map(|()| Summary::default());
+    }
+    let mut summary = recorder.finish(ran);
+    drop(session);
+    summary.status = subject.finish(note)?;
+    Ok(summary)
+}
+
+impl<'r> Recorder<'r> {
+    /// Sets everything up, with the trace paused.
+    fn new(
+        options: &'r Options,
+        session: &'r Session,
+        subject: &Subject,
+        note: &'r dyn Fn(String),
+    ) -> Result<Self> {
+        let (config, most_ranges) = options.config(session, note)?;
+        let config = session.pt_filter(&config)?.config;
+        session.pt_enable_paused()?;
+        let (mode, ring_size) = (config.mode, config.buffer_size);
+        let traces_kernel = config.options.contains(PtOptions::KERNEL);
+
+        let timebase = Timebase::new(session.info()?.tsc_khz)?;
+        if !timebase.is_exact {
+            note(
+                "the kernel's clock is not the TSC, so threads may be mixed up in a long recording"
+                    .into(),
+            );
+        }
+        let mut output = Output::create(
+            &options.output,
+            output::header(session, Some(timebase.clock))?,
+            options.cache,
+            note,
+        )?;
+        let band = SideBand::open(
+            timebase,
+            subject.tasks,
+            perf::SWITCHES | if traces_kernel { perf::KERNEL_CODE } else { 0 },
+        )?;
+        // Text that is patched after this copy is in the side band.
+        let kallsyms = traces_kernel.then(Kallsyms::read).transpose()?;
+        if let Some(symbols) = &kallsyms {
+            output.include_kernel(symbols, timebase.now())?;
+        }
+        let setting = Setting {
+            traces_kernel,
+            pt: Some((config, most_ranges)),
+        };
+        Ok(Self {
+            options,
+            session,
+            mode,
+            buffers: Buffers::map(session, timebase.clock)?,
+            band,
+            placer: Placer::new(
+                session,
+                subject,
+                setting,
+                options.wishes(subject.holds),
+                kallsyms,
+                note,
+            )?,
+            output,
+            absences: None,
+            switches: (mode == PtMode::Ring).then(|| RecentSwitches::new(ring_size)),
+            summary: Summary {
+                mode: Some(mode),
+                ..Summary::default()
+            },
+            dropped_events: 0,
+            is_done: false,
+            note,
+        })
+    }
+
+    fn start(&mut self, subject: &mut Subject) -> Result<()> {
+        let traced = self.session.describe()?.cpus;
+        let present = match subject.tasks.pid() {
+            Some(_) => sideband::present_state(subject.tasks, &cpus::online_cpus()?),
+            None => sideband::present_state(subject.tasks, &traced),
+        };
+        self.absences = subject
+            .tasks
+            .pid()
+            .map(|_| Absences::new(traced, self.band.timebase.now()));
+        self.side_band(present.as_bytes())?;
+        self.output.copy_new_code(self.band.timebase.now(), false);
+        self.output.flush()?;
+        if !self.options.has_trigger(Action::Start) {
+            self.session.pt_resume()?;
+        }
+        self.placer.launch(subject)
+    }
+
+    fn run(&mut self, subject: &mut Subject) -> Result<()> {
+        loop {
+            if !self.placer.is_starting {
+                self.output.commit()?;
+            }
+            let step = subject.wait(self.band.files().chain([self.session.as_fd()]))?;
+            self.collect()?;
+            match step {
+                Step::Snapshot if self.mode == PtMode::Ring && !self.is_done => {
+                    let stamp = Stamp {
+                        pid: NO_TASK,
+                        tid: NO_TASK,
+                        cpu: NO_TASK,
+                        time: self.band.timebase.now(),
+                    };
+                    self.snapshot(stamp, Duration::ZERO, "SIGUSR2")?;
+                }
+                Step::Snapshot => (self.note)("SIGUSR2 takes a snapshot in ring mode only".into()),
+                _ => {}
+            }
+            if step == Step::Finish || self.is_done {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Empties the event queue, the side band and the streams.
+    fn collect(&mut self) -> Result<()> {
+        // Bounded, so that a flood of hits cannot starve the streams.
+        for _ in 0..Session::MAX_EVENTS {
+            let Some(event) = self.session.next_event()? else {
+                break;
+            };
+            self.event(&event)?;
+        }
+        self.take_side_band()?;
+        // A stop range only stops the CPU that reaches it.
+        self.is_done |= self.buffers.has_stopped();
+        if self.mode == PtMode::Stream {
+            self.buffers.drain(&mut self.output)?;
+        }
+        self.output.copy_new_code(self.band.timebase.now(), false);
+        if self.switches.is_some() {
+            self.output.flush()
+        } else {
+            self.output.flush_round()
+        }
+    }
+
+    fn take_side_band(&mut self) -> Result<()> {
+        self.side_band(&self.band.take(u64::MAX))
+    }
+
+    fn side_band(&mut self, records: &[u8]) -> Result<()> {
+        for entry in Entry::all(records) {
+            let Some(record) = entry.record() else {
+                continue;
+            };
+            self.placer.observe(&record);
+            if let Some(absences) = &mut self.absences {
+                absences.observe(&record, entry.stamp(), &mut self.output.records);
+            }
+            if let (Record::Switch { .. }, Some(switches)) = (record, &mut self.switches) {
+                switches.push(entry);
+            } else if let Some(generator) = self.output.side_band(entry) {
+                self.placer.watch_exit(generator)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn event(&mut self, event: &Event) -> Result<()> {
+        let (pid, tid, cpu) = (event.origin.pid, event.origin.tid, event.origin.cpu);
+        let start = self.band.timebase.clock.time(event.origin.tsc);
+        self.dropped_events = event.dropped;
+        match event.kind {
+            EventKind::Hold => {
+                let end = start + event.duration.as_nanos() as u64;
+                self.output.records.extra(Extra::Hold {
+                    pid,
+                    tid,
+                    start,
+                    end,
+                });
+                self.summary.holds += 1;
+                self.summary.held += event.duration;
+            }
+            EventKind::Unfollowed => {
+                let cause = GapCause::Unfollowed;
+                self.output.records.extra(Extra::Gap {
+                    cause,
+                    cpu,
+                    pid,
+                    tid,
+                    start,
+                    end: start,
+                });
+                (self.note)(format!(
+                    "process {pid} ({}) gained privileges by exec, and is no longer traced",
+                    event.origin.name
+                ));
+            }
+            EventKind::Trigger => {
+                // The placer must know of the forks before the hit.
+                self.take_side_band()?;
+                match self.placer.handle(event)? {
+                    Hit::Trigger(place, Action::Snapshot) if !self.is_done => {
+                        let reason = place.to_string();
+                        self.snapshot(
+                            Stamp {
+                                pid,
+                                tid,
+                                cpu,
+                                time: start,
+                            },
+                            event.duration,
+                            &reason,
+                        )?;
+                    }
+                    // Starts and pauses come in floods, and hold nobody.
+                    Hit::Trigger(_, Action::Start | Action::Pause) => return Ok(()),
+                    Hit::Exiting => self.output.copy_new_code(start, true),
+                    _ => {}
+                }
+                self.session.release()?;
+            }
+            _ => {}
+        }
+        Ok(())
+    }
+
+    /// Copies the rings, and goes on if more snapshots are wanted.
+    fn snapshot(
+        &mut self,
+        Stamp {
+            pid,
+            tid,
+            cpu,
+            time,
+        }: Stamp,
+        duration: Duration,
+        reason: &str,
+    ) -> Result<()> {
+        self.summary.snapshots += 1;
+        let (number, duration, reason) = (
+            self.summary.snapshots,
+            duration.as_nanos() as u64,
+            reason.as_bytes(),
+        );
+        self.output.records.extra(Extra::Snapshot {
+            number,
+            time,
+            cpu,
+            pid,
+            tid,
+            duration,
+            reason,
+        });
+        self.copy_buffers()?;
+        self.is_done |=
+            self.options.has_trigger(Action::Snapshot) && number >= self.options.snapshots;
+        if !self.is_done {
+            self.session.pt_restart()?;
+            if self.options.has_trigger(Action::Start) {
+                self.session.pt_pause()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn copy_buffers(&mut self) -> Result<()> {
+        self.buffers.copy(&mut self.output)?;
+        self.take_side_band()?;
+        if let Some(switches) = &mut self.switches {
+            switches
+                .entries()
+                .for_each(|entry| self.output.records.forward(entry.0));
+            switches.clear();
+        }
+        self.output.copy_new_code(self.band.timebase.now(), true);
+        self.output.flush()
+    }
+
+    fn collect_rest(&mut self) -> Result<()> {
+        self.session.pt_pause()?;
+        self.collect()?;
+        let now = self.band.timebase.now();
+        if self.summary.snapshots == 0 {
+            self.copy_buffers()?;
+        } else if !self.options.has_trigger(Action::Snapshot) {
+            self.snapshot(
+                Stamp {
+                    pid: NO_TASK,
+                    tid: NO_TASK,
+                    cpu: NO_TASK,
+                    time: now,
+                },
+                Duration::ZERO,
+                "end",
+            )?;
+        }
+        if let Some(absences) = &mut self.absences {
+            absences.finish(now, &mut self.output.records);
+            self.summary.elsewhere = Duration::from_nanos(absences.nanoseconds);
+        }
+        Ok(())
+    }
+
+    /// Completes the file as far as `ran` and the disk allow, and lets the target go.
+    fn finish(mut self, ran: Result<()>) -> Summary {
+        let collected = ran.and_then(|()| self.collect_rest());
+        let placed = self.placer.finish();
+        let _ = self.session.destroy();
+        let mut summary = self.summary;
+        summary.trace = self.buffers.total;
+        summary.lost_records = self.output.lost_records + self.dropped_events;
+        // After a failed write the file ends in mid-record, and must go on looking cut short.
+        let finished = collected.and_then(|()| self.output.finish());
+        summary.failure = finished
+            .map(|size| summary.file_size = size)
+            .and(placed)
+            .err();
+        summary
+    }
+}
