@@ -192,7 +192,8 @@ fn fork_servers() {
     assert!(one.0 == another.0);
     // More modules than the processor has ranges.
     let (more, _) = fork_server(&["target", "libc", "ld-linux-x86-64"]);
-    assert!(one.0.iter().zip(&more).all(|(few, many)| few <= many) && one.0 != more);
+    let edges = |map: &[u8]| map.iter().filter(|&&hits| hits > 0).count();
+    assert!(edges(&more) > edges(&one.0) + 20);
 }
 
 fn one_fuzzer_per_cpu() {
