@@ -3,5 +3,5 @@
 
 bench: bench-driver
 
-bench-driver: all ## Measure the driver beside perf, and the model beside plain QEMU
-	@$(CARGO) bench --quiet --locked --manifest-path tools/Cargo.toml -p hypertrace-model --bench cost
+bench-driver: all
+	@$(CARGO) bench --quiet --profile release --locked --manifest-path tools/Cargo.toml -p hypertrace-model --bench cost

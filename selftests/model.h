@@ -37,6 +37,7 @@ enum model_counter {
 	MODEL_LAST_ADDRESS,	/* physical address of the last of them */
 	MODEL_TOPA_INTERRUPTS,	/* raised, even if the APIC had them masked */
 	MODEL_OVERFLOWS,	/* OVF packets */
+	MODEL_TIMER_INSTRUCTIONS, /* from an APIC timer interrupt to the next IRET or interrupt */
 };
 
 enum model_lbr_health {

@@ -43,6 +43,7 @@ pub struct Panel {
     pub last_address: Gauge,
     pub topa_interrupts: Gauge,
     pub overflows: Gauge,
+    pub timer_instructions: Gauge,
     /// Interrupts by the high and the low four bits of their vector.
     pub vectors: [[Gauge; 16]; 16],
     /// In the order of [`pt::REGISTERS`].
@@ -153,6 +154,7 @@ impl Control {
                     &panel.last_address,
                     &panel.topa_interrupts,
                     &panel.overflows,
+                    &panel.timer_instructions,
                 ];
                 return Some(counters.get(index)?.get());
             }

@@ -27,6 +27,7 @@ pub enum Special {
     Rdtsc,
     Ptwrite,
     Lidt,
+    Iret,
     Pause,
 }
 
@@ -95,8 +96,10 @@ pub fn exit(bytes: &[u8], wide: bool) -> (Exit, i32) {
 /// Recognises the instructions that need more than QEMU does with them.
 pub fn special(bytes: &[u8], wide: bool) -> Option<Special> {
     let (prefixes, opcode) = split(bytes, wide);
-    if prefixes.repeat && opcode == [0x90] {
-        return Some(Special::Pause);
+    match opcode {
+        [0x90] if prefixes.repeat => return Some(Special::Pause),
+        [0xcf] => return Some(Special::Iret),
+        _ => {}
     }
     Some(match *opcode.strip_prefix(&[0x0f])? {
         [0xa2] => Special::Cpuid,

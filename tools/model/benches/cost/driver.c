@@ -24,7 +24,6 @@
 
 #define TRIES		3000
 #define PAGE		4096
-#define TIMER_VECTOR	0xec
 #define REQUEST(type, ...) (&(struct type){ .header.size = sizeof(struct type), __VA_ARGS__ })
 #define MUST(call)	must(call, #call)
 
@@ -263,28 +262,30 @@ static __u64 on_both(enum model_counter counter)
 	return model_count(0, counter) + model_count(1, counter);
 }
 
-static __u64 ticks(void)
+/* The timer's work depends on how long the host takes, not on the trace. */
+static __u64 kernel_work(void)
 {
-	return model_vector_count(0, TIMER_VECTOR) + model_vector_count(1, TIMER_VECTOR);
+	return on_both(MODEL_KERNEL_INSTRUCTIONS) - on_both(MODEL_TIMER_INSTRUCTIONS);
 }
 
-/* The program to record: it makes a few bytes of trace with each indirect call. */
+/* The program to record. It makes trace with indirect calls, and prints the cost per MiB. */
 static void measure_stream(const char *name)
 {
-	__u64 kernel, timer, bytes;
+	__u64 kernel, bytes;
 	void (*callee)(void) = nothing;
 
 	pin(1);
-	kernel = on_both(MODEL_KERNEL_INSTRUCTIONS);
-	timer = ticks();
+	kernel = kernel_work();
 	bytes = on_both(MODEL_TRACE_BYTES);
 	for (long i = 0; i < 20000000; i++) {
 		asm volatile("" : "+r"(callee));
 		callee();
 	}
-	printf("%s.instructions %llu\n%s.ticks %llu\n%s.bytes %llu\n",
-	       name, on_both(MODEL_KERNEL_INSTRUCTIONS) - kernel, name, ticks() - timer,
-	       name, on_both(MODEL_TRACE_BYTES) - bytes);
+	kernel = kernel_work() - kernel;
+	bytes = on_both(MODEL_TRACE_BYTES) - bytes;
+	if (bytes < 1 << 24)
+		errx(1, "only %llu bytes were traced", bytes);
+	printf("%s.instructions %llu\n", name, (kernel << 20) / bytes);
 }
 
 int main(int argc, char **argv)

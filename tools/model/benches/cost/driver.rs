@@ -19,11 +19,13 @@ const SCRIPT: &str = "
     modprobe hypertrace_rs
     for work in syscall switch cr3-switch follow-switch perf-switch \
         empty-cycle perf-cycle our-cycle lbr-save; do ./driver $work; done
-    ./driver stream untraced
-    hypertrace record -o /dev/null --buffer 4M -- ./driver stream our-stream
     echo 2 >/proc/sys/kernel/kptr_restrict
-    perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid --no-switch-events \
-        -e intel_pt//u ./driver stream perf-stream";
+    taskset -p 1 $$ >/dev/null
+    for try in 1 2 3; do
+        hypertrace record -o /dev/null --buffer 4M -- ./driver stream our-stream
+        perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid \
+            -e intel_pt//u ./driver stream perf-stream
+    done";
 
 pub fn run() {
     let scratch = Scratch::new();
@@ -34,20 +36,24 @@ pub fn run() {
         include_str!("driver.c"),
         &["-O2", "-Wall", &model, &uapi],
     );
-    let output = scratch.guest(&["--cpu", "skylake", "--cpus", "2"], SCRIPT);
-    let figures: HashMap<_, f64> = output
-        .lines()
-        .filter_map(|line| line.split_once(' '))
-        .map(|(name, value)| (name, value.parse().unwrap()))
-        .collect();
+    // That memory monitor would be counted with the recorders.
+    let options = [
+        "--cpu",
+        "skylake",
+        "--cpus",
+        "2",
+        "--append",
+        "damon_stat.enabled=0",
+    ];
+    let output = scratch.guest(&options, SCRIPT);
+    let mut figures = HashMap::new();
+    for (name, value) in output.lines().filter_map(|line| line.split_once(' ')) {
+        let least = figures.entry(name).or_insert(f64::INFINITY);
+        *least = least.min(value.parse().unwrap());
+    }
     let figure = |work: &str, unit: &str| figures[format!("{work}.{unit}").as_str()];
     let instructions = |work: &str| figure(work, "instructions");
     let per_switch = |work, without| (instructions(work) - instructions(without)) / 2.0;
-    let per_tick = instructions("untraced") / figure("untraced", "ticks");
-    let per_mib = |work| {
-        (instructions(work) - per_tick * figure(work, "ticks"))
-            / (figure(work, "bytes") / f64::from(1 << 20))
-    };
 
     heading("The driver, in guest instructions unless named", "perf");
     row(
@@ -89,8 +95,8 @@ pub fn run() {
     );
     row(
         "Per MiB streamed, in the kernel",
-        per_mib("our-stream"),
-        per_mib("perf-stream"),
+        instructions("our-stream"),
+        instructions("perf-stream"),
         Target::Ratio(1.0),
     );
     row(

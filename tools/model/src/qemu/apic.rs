@@ -9,6 +9,7 @@ pub const PERFORMANCE_ENTRY_MSR: u32 = 0x834;
 
 const BASE: u64 = 0xfee0_0000;
 const IN_SERVICE: u64 = BASE + 0x100;
+const TIMER_ENTRY: u64 = BASE + 0x320;
 const PERFORMANCE_ENTRY: u64 = BASE + 0x340;
 const MASKED: u32 = 1 << 16;
 const VECTOR_AND_MODE: u32 = 0x7ff;
@@ -51,6 +52,10 @@ impl Apic {
             BASE | self.id << 12,
             &(entry & VECTOR_AND_MODE).to_le_bytes(),
         );
+    }
+
+    pub fn timer_vector(guest: &mut Guest) -> Option<usize> {
+        read(guest, TIMER_ENTRY).map(|entry| entry as usize & 0xff)
     }
 
     /// The vector of the interrupt that was accepted last.

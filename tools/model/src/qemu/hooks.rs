@@ -147,6 +147,10 @@ pub extern "C" fn ptwrite(cpu: u32, block: Word) {
     skip_to(with(cpu, |vcpu, board| vcpu.ptwrite(board, Block(block))));
 }
 
+pub extern "C" fn iret(cpu: u32, _: Word) {
+    with(cpu, |vcpu, board| vcpu.end_tick(board));
+}
+
 /// A spinning CPU is probably waiting for one that has no host CPU.
 pub extern "C" fn pause(_: u32, _: Word) {
     std::thread::yield_now();

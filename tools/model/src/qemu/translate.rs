@@ -137,7 +137,7 @@ pub unsafe extern "C" fn translate(handle: Handle, _: Word) {
                 this.before(hooks::cpuid, index.wrapping_sub(metered) as Word);
                 fix_up_afterwards();
             }
-            Special::Rdmsr | Special::Wrmsr | Special::Lidt if mode.user => {}
+            Special::Rdmsr | Special::Wrmsr | Special::Lidt | Special::Iret if mode.user => {}
             Special::Rdmsr => {
                 this.before(hooks::rdmsr, 0);
                 fix_up_afterwards();
@@ -149,6 +149,7 @@ pub unsafe extern "C" fn translate(handle: Handle, _: Word) {
             Special::Lidt => this.watch_idt_load(),
             Special::Pause if setup().crowded => this.before(hooks::pause, 0),
             Special::Pause => {}
+            Special::Iret => this.before(hooks::iret, 0),
         }
     }
 }

@@ -44,6 +44,8 @@ pub struct Vcpu {
     /// Whether the interrupt about to be reported is an exception.
     pub exception: bool,
     pub idt: u64,
+    /// The count of instructions at which the timer's handler began, while it runs.
+    tick_began: Option<u64>,
     /// How many machine resets this state has seen.
     pub resets: u32,
 }
@@ -74,6 +76,7 @@ impl Vcpu {
             detour: None,
             exception: false,
             idt: 0,
+            tick_began: None,
             resets,
         }
     }
@@ -204,7 +207,8 @@ impl Vcpu {
             }
         }
         if !exception {
-            self.count_interrupt(to);
+            self.end_tick(board);
+            self.count_interrupt(to, now);
             self.publish(board, 0);
         }
 
@@ -255,7 +259,7 @@ impl Vcpu {
         ))
     }
 
-    fn count_interrupt(&mut self, handler: u64) {
+    fn count_interrupt(&mut self, handler: u64, now: u64) {
         let vector = if self.handler(NMI_VECTOR) == Some(handler) {
             Some(NMI_VECTOR as usize)
         } else {
@@ -264,6 +268,15 @@ impl Vcpu {
         self.cpu.panel.interrupts.add(1);
         if let Some(vector) = vector {
             self.cpu.panel.vectors.as_flattened()[vector].add(1);
+            self.tick_began = (Apic::timer_vector(&mut self.guest) == Some(vector)).then_some(now);
+        }
+    }
+
+    /// An IRET or another interrupt ends what is charged to the timer.
+    pub fn end_tick(&mut self, board: &Entry) {
+        if let Some(began) = self.tick_began.take() {
+            self.cpu.panel.timer_instructions.add(board.total() - began);
+            self.publish(board, 0);
         }
     }
 
