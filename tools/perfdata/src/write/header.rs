@@ -44,6 +44,7 @@ const FEATURE_CPU_COUNT: u32 = 7;
 const FEATURE_CPUID: u32 = 9;
 const FEATURE_EVENT_NAMES: u32 = 12;
 const FEATURE_BRANCH_STACK: u32 = 15;
+const FEATURE_AUXTRACE: u32 = 18;
 
 /// The relation of the time-stamp counter to the file's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -200,6 +201,8 @@ impl Header {
             (FEATURE_EVENT_NAMES, names),
         ];
         features.extend(self.lbr.then_some((FEATURE_BRANCH_STACK, Vec::new())));
+        // An index of the trace's pieces. perf finds them by itself if it is empty.
+        features.extend(self.pt.map(|_| (FEATURE_AUXTRACE, words(&[0]))));
         features
     }
 

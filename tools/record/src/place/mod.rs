@@ -11,21 +11,26 @@ mod syntax;
 
 use std::collections::HashSet;
 use std::ops::Range;
+use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use hypertrace_device::{Action, AddressRange, Event, On, PtConfig, RangeKind, Session, Trigger};
 use hypertrace_perfdata::read::Record;
 
 use crate::system::kallsyms::{KERNEL, Kallsyms};
-use crate::system::proc;
+use crate::system::launch::Child;
+use crate::system::{elf, proc};
 use crate::target::Subject;
 use armed::{Armed, Role};
 use resolve::{Layout, Resolver};
 pub use syntax::Place;
 use syntax::{Meaning, Name};
 
-/// How many of a command's first programs are stopped at their exit in any case, lest code that
-/// they generate is gone before it is noticed. A few, because of wrappers like `sh` and `env`.
+/// A program that calls these may generate code, and be gone before that is noticed.
+const MAPPING_CALLS: [&str; 3] = ["mmap", "mprotect", "pkey_mprotect"];
+const LAUNCHING_CALLS: [&str; 4] = ["exec", "posix_spawn", "system", "popen"];
+/// So among a command's first programs, those are stopped at their exit in any case. A few are
+/// looked at, because of wrappers like `sh` and `env`.
 const WATCHED_PROGRAMS: u32 = 4;
 
 #[derive(Clone, Copy)]
@@ -115,7 +120,13 @@ impl<'s> Placer<'s> {
             fixed: Vec::new(),
             found: false,
         };
-        let watches = subject.tasks.launched && subject.holds && setting.pt.is_some();
+        let program = subject.child.as_ref().and_then(Child::program);
+        let watches = subject.tasks.launched
+            && subject.holds
+            && setting.pt.is_some()
+            && program.is_none_or(|path| {
+                elf::may_call(&path, &[&MAPPING_CALLS[..], &LAUNCHING_CALLS].concat())
+            });
         let mut placer = Self {
             session,
             setting,
@@ -208,7 +219,7 @@ impl<'s> Placer<'s> {
                 let pid = child.pid;
                 child.start_after(|| self.look_at(pid))?;
             }
-            Some(child) => child.start()?,
+            Some(child) => child.start(subject.tasks.launched.then(|| self.session.as_fd()))?,
             None => {}
         }
         self.is_starting &= waits && self.holds;
@@ -344,7 +355,8 @@ impl<'s> Placer<'s> {
         match self.armed.role(event.trigger) {
             Some(Role::Exec) => {
                 self.take_process(pid);
-                let watch_exit = self.programs_to_watch > 0;
+                let watch_exit = self.programs_to_watch > 0
+                    && elf::may_call(format!("/proc/{pid}/exe").as_ref(), &MAPPING_CALLS);
                 self.programs_to_watch = self.programs_to_watch.saturating_sub(1);
                 self.processes.insert(
                     0,

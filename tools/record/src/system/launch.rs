@@ -4,11 +4,13 @@
 
 use std::ffi::{CString, OsString};
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
+use std::path::PathBuf;
 use std::process::ExitStatus;
-use std::ptr;
+use std::time::Duration;
+use std::{env, ptr};
 
 use super::checked;
 
@@ -100,30 +102,52 @@ impl Child {
         })
     }
 
-    fn open_gate(&mut self, stop_at_exec: bool) -> Result<(), LaunchError> {
-        let mut errno = Vec::new();
-        let opened = self
-            .gate
-            .take()
-            .map_or(Ok(()), |mut gate| gate.write_all(&[stop_at_exec.into()]));
-        let cause = match (
-            opened.and_then(|()| self.verdict.read_to_end(&mut errno)),
-            errno.first_chunk(),
-        ) {
-            (Ok(_), None) => return Ok(()),
-            (Ok(_), Some(&errno)) => io::Error::from_raw_os_error(i32::from_ne_bytes(errno)),
-            (Err(error), _) => error,
+    /// The file that will be executed, if there is one.
+    pub fn program(&self) -> Option<PathBuf> {
+        if self.program.as_bytes().contains(&b'/') {
+            return Some(self.program.clone().into());
+        }
+        let folders = env::var_os("PATH")?;
+        env::split_paths(&folders)
+            .map(|folder| folder.join(&self.program))
+            .find(|path| path.is_file())
+    }
+
+    fn open_gate(
+        &mut self,
+        stop_at_exec: bool,
+        witness: Option<BorrowedFd>,
+    ) -> Result<(), LaunchError> {
+        let mut outcome = || {
+            if let Some(mut gate) = self.gate.take() {
+                gate.write_all(&[stop_at_exec.into()])?;
+            }
+            loop {
+                let ready = super::wait(
+                    [self.verdict.as_fd()].into_iter().chain(witness),
+                    Duration::from_secs(60),
+                )?;
+                let mut errno = [0; 4];
+                if ready[0] && self.verdict.read(&mut errno)? != 0 {
+                    return Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno)));
+                } else if ready.contains(&true) {
+                    return Ok(());
+                }
+            }
         };
-        let _ = self.wait();
-        Err(LaunchError {
-            program: self.program.clone(),
-            cause,
+        outcome().map_err(|cause| {
+            let _ = self.wait();
+            LaunchError {
+                program: self.program.clone(),
+                cause,
+            }
         })
     }
 
-    /// Lets the command run.
-    pub fn start(&mut self) -> Result<(), LaunchError> {
-        self.open_gate(false)
+    /// Lets the command run. A command that is held at its exec has yet to close its end of the
+    /// pipe, so a `witness` that becomes readable also counts as success.
+    pub fn start(&mut self, witness: Option<BorrowedFd>) -> Result<(), LaunchError> {
+        self.open_gate(false, witness)
     }
 
     /// Lets the command run, but calls `loaded` before its first instruction. That takes ptrace.
@@ -131,7 +155,7 @@ impl Child {
         &mut self,
         loaded: impl FnOnce() -> anyhow::Result<()>,
     ) -> anyhow::Result<()> {
-        self.open_gate(true)?;
+        self.open_gate(true, None)?;
         if self.next_status()?.stopped_signal().is_none() {
             return Ok(());
         }
