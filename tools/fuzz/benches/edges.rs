@@ -25,6 +25,7 @@ use libipt_sys::*;
 use server::Server;
 
 const TOTAL_BYTES: usize = 25_000_000;
+const LEAST_INPUTS: usize = 12;
 const MAP: usize = 1 << 16;
 const ROUNDS: usize = 3;
 
@@ -98,7 +99,7 @@ fn record(name: &str, generate: Generator, folder: &Path) {
         assert_eq!(coverage.stop(&mut []).unwrap(), None);
         fs::write(folder.join(format!("{run}.pt")), coverage.trace()).unwrap();
         total += coverage.trace().len();
-        if total >= TOTAL_BYTES {
+        if total >= TOTAL_BYTES && run + 1 >= LEAST_INPUTS {
             break;
         }
     }

@@ -7,18 +7,15 @@
 //! covers, and its edges reach the map once per run.
 //!
 //! All memory is reserved at the start and touched as needed. A table that fills up is emptied
-//! and doubled, to a limit; learning its contents again costs no more than it did the first time.
-
-use std::collections::HashMap;
-
-use foldhash::fast::FixedState;
+//! and enlarged, to a limit; learning its contents again costs no more than it did the first time.
 
 use crate::Gap;
 use crate::code::{Branch, Code, slot};
 
 const FIRST_SLOTS: usize = 1 << 12;
 const MAX_SLOTS: usize = 1 << 22;
-const MAX_BLOCKS: usize = 7 << 16;
+const GROWTH: usize = 4;
+const BLOCKS: usize = 1 << 16;
 /// Slots per entry. At this load a look-up seldom needs a second probe, which mispredicts.
 const SPARSENESS: usize = 4;
 
@@ -35,11 +32,13 @@ impl Symbol {
     const TARGET: u64 = 2;
 
     /// Up to six outcomes of conditional branches, oldest highest, under a leading one.
+    #[inline]
     pub fn outcomes(bits: u64, is_32_bit: bool) -> Self {
         Self(bits << 2 | u64::from(is_32_bit))
     }
 
     /// The target of an indirect branch.
+    #[inline]
     pub fn target(address: u64, is_32_bit: bool) -> Self {
         Self(address << 2 | Self::TARGET | u64::from(is_32_bit))
     }
@@ -94,7 +93,9 @@ pub struct Cache {
     effects: Vec<Effect>,
     /// The slots with hits.
     touched: Vec<u32>,
-    blocks: HashMap<(u64, bool), Branch, FixedState>,
+    /// The branch after each address seen of late, with the code's width. Neighbours in the code
+    /// are neighbours here.
+    blocks: Vec<((u64, u32), Branch)>,
     /// The gravest gap of this run.
     pub gap: Option<Gap>,
 }
@@ -108,7 +109,7 @@ impl Cache {
             slots,
             effects: Vec::with_capacity(MAX_SLOTS / SPARSENESS),
             touched: Vec::with_capacity(MAX_SLOTS / SPARSENESS),
-            blocks: HashMap::with_capacity_and_hasher(MAX_BLOCKS, FixedState::default()),
+            blocks: vec![((NOWHERE, 0), Branch::Unknown); BLOCKS],
             gap: None,
         }
     }
@@ -150,7 +151,7 @@ impl Cache {
         }
         if self.effects.len() == self.slots.len() / SPARSENESS {
             self.flush(map);
-            let length = MAX_SLOTS.min(2 * self.slots.len());
+            let length = MAX_SLOTS.min(GROWTH * self.slots.len());
             self.effects.clear();
             self.slots.clear();
             self.slots.resize(length, EMPTY);
@@ -174,14 +175,15 @@ impl Cache {
         index
     }
 
+    #[inline]
     fn branch_after(&mut self, address: u64, symbol: Symbol) -> Branch {
-        if self.blocks.len() == MAX_BLOCKS {
-            self.blocks.clear();
+        let bitness = if symbol.0 & 1 != 0 { 32 } else { 64 };
+        let (key, branch) = &mut self.blocks[(address >> 1 ^ address >> 17) as usize % BLOCKS];
+        if *key != (address, bitness) {
+            *key = (address, bitness);
+            *branch = self.code.next_branch(address, bitness);
         }
-        let is_32_bit = symbol.0 & 1 != 0;
-        let bitness = if is_32_bit { 32 } else { 64 };
-        let entry = self.blocks.entry((address, is_32_bit));
-        *entry.or_insert_with(|| self.code.next_branch(address, bitness))
+        *branch
     }
 
     /// Works a step out from the code.
@@ -221,6 +223,7 @@ impl Cache {
     }
 
     /// Whether an indirect branch comes next: only then can leaving the traced code be an edge.
+    #[inline]
     pub fn is_before_indirect(&mut self, address: u64, symbol: Symbol) -> bool {
         matches!(self.branch_after(address, symbol), Branch::Indirect { .. })
     }

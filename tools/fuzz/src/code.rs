@@ -145,6 +145,7 @@ fn is_near_indirect(instruction: &Instruction) -> bool {
 }
 
 /// Where an edge's hash falls in a map of `length` bytes.
+#[inline]
 pub fn slot(edge: u32, length: usize) -> usize {
     ((u128::from(edge) * length as u128) >> 32) as usize
 }
