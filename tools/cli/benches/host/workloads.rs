@@ -10,7 +10,7 @@ use hypertrace_testing::{Scratch, cache, stdout_of};
 
 const SCRIPT: &str = r#"
 my (%seen, $sum);
-for my $round (1 .. 24000) {
+for my $round (1 .. 7000) {
     my $line = join " ", map { $_ * $round % 997 } 1 .. 12;
     $seen{$_}++ for split / /, $line;
     $sum += length $1 while $line =~ /(\d+7)\b/g;
@@ -59,10 +59,10 @@ pub fn trace(name: &str) -> PathBuf {
     }
     let compiler = stdout_of(Command::new("gcc").arg("-print-prog-name=cc1"));
     let (program, input) = match name {
-        "gzip" => ("/bin/gzip -9".into(), prose(1_300_000)),
-        "gzip-x10" => ("/bin/gzip -9".into(), prose(13_000_000)),
+        "gzip" => ("/bin/gzip -9".into(), prose(400_000)),
+        "gzip-x10" => ("/bin/gzip -9".into(), prose(4_000_000)),
         "perl" => ("/usr/bin/perl".into(), SCRIPT.into()),
-        _ => (format!("{} -quiet -O2 -o -", compiler.trim()), c_source(60)),
+        _ => (format!("{} -quiet -O2 -o -", compiler.trim()), c_source(24)),
     };
     eprintln!("recording {}, once", file.display());
     fs::create_dir_all(folder()).unwrap();

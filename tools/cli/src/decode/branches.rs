@@ -58,7 +58,10 @@ pub fn list(listing: &mut Listing, last: Option<u64>) -> Result<()> {
             let cycles = branch
                 .cycles
                 .map_or("-".into(), |cycles| format!("{cycles} cycles"));
-            let names = format!("{} -> {}", name(branch.from), name(branch.to));
+            let names = match (branch.from, branch.to) {
+                (0, 0) => "unused slot".into(),
+                (from, to) => format!("{} -> {}", name(from), name(to)),
+            };
             write!(
                 listing,
                 "{:<16x} {:<16x} {prediction:<12} {cycles:>12}  {}",

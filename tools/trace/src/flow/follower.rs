@@ -209,7 +209,7 @@ impl<'t> Follower<'t> {
     fn seek(&mut self, bytes: &[u8], blocks: &mut Blocks, state: State) -> State {
         let signal = self.signal(bytes);
         let position = self.signals.position.min(self.segment.size);
-        let (address, enabled) = match (signal, state) {
+        let (address, arrived) = match (signal, state) {
             (Signal::Sync(Some(address)), State::New) if !self.signals.enable_follows(bytes) => {
                 (address, false)
             }
@@ -238,8 +238,8 @@ impl<'t> Follower<'t> {
                 | Signal::Async {
                     to: Some(address), ..
                 },
-                State::Lost { .. },
-            ) => (address, false),
+                State::Lost { cause, .. },
+            ) => (address, cause != Cause::Overflow),
             (Signal::Disable(_) | Signal::Async { .. }, _) => {
                 self.close_gap(state, position);
                 return State::Off { filtered: false };
@@ -273,7 +273,7 @@ impl<'t> Follower<'t> {
         {
             self.returns.pop();
         }
-        self.out.start(enabled, &blocks[block]);
+        self.out.start(arrived, &blocks[block]);
         self.cycle = CycleCheck::default();
         State::On { address, bits }
     }
@@ -332,6 +332,10 @@ impl<'t> Follower<'t> {
                     }
                     // The call was in a gap, which thus gets longer.
                     (true, None) => {
+                        self.out.push(Step::Stop {
+                            branch: Branch::Return,
+                            next: block.next(),
+                        });
                         let (cause, address) = self
                             .last_gap
                             .unwrap_or((Cause::Mismatch, block.last_address()));

@@ -177,7 +177,7 @@ impl Drop for Decoder<'_> {
 #[derive(Clone, Copy)]
 enum Arrival {
     Start {
-        enabled: bool,
+        arrived: bool,
     },
     /// Through the last instruction of the block, which may be no branch.
     After(Branch, Block),
@@ -212,7 +212,7 @@ impl Translator<'_, '_, '_> {
         match self.arrival {
             Some(Arrival::After(branch, from)) => self.out.transfer(branch, &from, &block),
             Some(Arrival::Interrupt { at }) => self.out.transfer_at(Branch::Async, at, 0, &block),
-            Some(Arrival::Start { enabled }) => self.out.start(enabled, &block),
+            Some(Arrival::Start { arrived }) => self.out.start(arrived, &block),
             None => self.out.start(false, &block),
         }
         self.arrival = Some(Arrival::After(Branch::Jump, block));
@@ -253,10 +253,13 @@ impl Translator<'_, '_, '_> {
         // SAFETY: Each arm reads the variant that the type names, and all are plain numbers.
         unsafe {
             match event.type_ {
+                // A PSB repeats what is known.
+                pt::pt_event_type_ptev_enabled | pt::pt_event_type_ptev_disabled
+                    if event.status_update() != 0 => {}
                 pt::pt_event_type_ptev_enabled => {
                     self.out.time(time);
                     self.out.arrive(variant.enabled.ip);
-                    self.arrival = Some(Arrival::Start { enabled: true });
+                    self.arrival = Some(Arrival::Start { arrived: true });
                 }
                 pt::pt_event_type_ptev_disabled => {
                     self.out.time(time);
@@ -361,7 +364,7 @@ pub(super) fn follow(
                 if is_psb && begun && offset > segment.size {
                     break;
                 }
-                begun |= is_psb || event.type_ == pt::pt_event_type_ptev_enabled;
+                begun |= is_psb;
             }
         } else if status as u32 & pt::pt_status_flag_pts_eos != 0 {
             break;
@@ -377,7 +380,7 @@ pub(super) fn follow(
             });
             let mut instruction;
             (status, instruction) = decoder.instruction();
-            address = instruction.ip;
+            (address, begun) = (instruction.ip, true);
             if status == -(pt::pt_error_code_pte_nomap as c_int) {
                 flow.reach(address);
                 memory.view.set(flow.out.view);

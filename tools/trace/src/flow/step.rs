@@ -42,9 +42,9 @@ pub(crate) enum Step {
         function: u32,
         is_entry: bool,
     },
-    /// The flow is at `to`: tracing was `enabled` there, or the decoder found its place.
+    /// The flow is at `to`: it `arrived` by a branch that was not seen, or was on its way.
     Start {
-        enabled: bool,
+        arrived: bool,
         to: u64,
         function: u32,
         is_entry: bool,
@@ -176,9 +176,9 @@ impl<'t> Writer<'t> {
         }
     }
 
-    pub fn start(&mut self, enabled: bool, to: &Block) {
+    pub fn start(&mut self, arrived: bool, to: &Block) {
         self.push(Step::Start {
-            enabled,
+            arrived,
             to: to.address,
             function: to.function,
             is_entry: to.is_entry,

@@ -253,6 +253,7 @@ impl History {
         self.switch_out(ids, cpu, time);
         let thread = self.thread(ids, cpu);
         self.absent.remove(&thread);
+        self.tasks.threads[thread as usize].exit = Some(time);
     }
 
     pub fn hold(&mut self, ids: Ids, time: Range<u64>) {

@@ -22,7 +22,7 @@ pub struct Sample<'t> {
     pub time: Option<u64>,
     /// For [`Trace::locate`].
     pub view: View,
-    /// Newest first.
+    /// Newest first. An unused slot of the stack leads from zero to zero.
     pub branches: Vec<Branch>,
 }
 
@@ -88,8 +88,6 @@ impl Trace {
                 };
                 let branches: Vec<_> = sample
                     .branches()
-                    // An empty slot of the stack reads as zero.
-                    .filter(|branch| branch.from != 0 || branch.to != 0)
                     .filter(|branch| {
                         selection
                             .function

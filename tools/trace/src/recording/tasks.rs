@@ -22,6 +22,7 @@ pub struct Thread {
     pub name: String,
     pub(crate) index: u32,
     pub(super) process: usize,
+    pub(crate) exit: Option<u64>,
     /// When it was not running, and why.
     pub(crate) absences: RangeMap<u64, State>,
 }

@@ -420,15 +420,15 @@ impl<'t> Stack<'t> {
         self.losses = self.losses.wrapping_add(u32::from(!intact));
     }
 
-    /// Picks the flow up at `to`, where tracing was `enabled` or the decoder found its place.
+    /// Picks the flow up at `to`, where it `arrived` by a branch that was not seen, or was on its way.
     pub fn start(
         &mut self,
         out: &mut impl Observer<'t>,
-        enabled: bool,
+        arrived: bool,
         to: Target<'t>,
     ) -> io::Result<()> {
         match self.left.take() {
-            Some((Branch::Async | Branch::FarCall, next)) if enabled && !is_kernel(next) => {
+            Some((Branch::Async | Branch::FarCall, next)) if arrived && !is_kernel(next) => {
                 return self.come_back(out, next, to);
             }
             Some((Branch::Async, next)) if next == to.address => {
@@ -438,7 +438,7 @@ impl<'t> Stack<'t> {
             _ if !is_kernel(to.address) => _ = self.leave_kernel(out)?,
             _ => {}
         }
-        if to.is_entry && enabled {
+        if to.is_entry && arrived {
             self.push(out, to.function, Entry::Call, 0)
         } else if self.return_to(out, to, true)? {
             Ok(())

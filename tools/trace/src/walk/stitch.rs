@@ -150,6 +150,7 @@ impl<'a, 't> Stitcher<'a, 't> {
             running: false,
             gap: None,
         };
+        let mut cut = false;
         let mut lanes: Vec<_> = streams.iter().map(lane).collect();
         let mut queue: BinaryHeap<_> = (0..lanes.len()).map(|index| Reverse((0, index))).collect();
         let in_snapshot = streams.iter().any(|stream| stream.snapshot != 0);
@@ -168,6 +169,7 @@ impl<'a, 't> Stitcher<'a, 't> {
             }
             let next_gap = untraced.peek().map_or(until, |gap| gap.time.start);
             let lane = &mut lanes[index];
+            cut |= time > until;
             let limit = queue
                 .peek()
                 .map_or(u64::MAX, |Reverse((time, _))| *time)
@@ -187,6 +189,15 @@ impl<'a, 't> Stitcher<'a, 't> {
             untraced.try_for_each(|gap| self.untraced(gap))?;
         }
         (0..self.threads.len() as u32).try_for_each(|thread| {
+            // The threads that wait in the kernel have not been told the time yet.
+            if cut
+                && self.trace.threads()[thread as usize]
+                    .exit
+                    .is_none_or(|exit| exit > until)
+                && !self.threads[thread as usize].stack.frames.is_empty()
+            {
+                self.account(thread, until)?;
+            }
             let (stack, mut out) = self.thread(thread);
             stack.unwind(&mut out, 0, false)
         })
@@ -254,11 +265,11 @@ impl<'a, 't> Stitcher<'a, 't> {
                 stack.transfer(&mut out, branch, from, from.wrapping_add(length.into()), to)
             }
             Step::Start {
-                enabled,
+                arrived,
                 to,
                 function,
                 is_entry,
-            } => self.start(lane, enabled, target(to, function, is_entry)),
+            } => self.start(lane, arrived, target(to, function, is_entry)),
             Step::Stop { branch, next } => {
                 lane.running = false;
                 let (stack, mut out) = self.thread(lane.thread);
@@ -377,16 +388,16 @@ impl<'a, 't> Stitcher<'a, 't> {
         }
     }
 
-    fn start(&mut self, lane: &mut Lane<'t>, enabled: bool, to: Target<'t>) -> io::Result<()> {
+    fn start(&mut self, lane: &mut Lane<'t>, arrived: bool, to: Target<'t>) -> io::Result<()> {
         // One segment goes on where the one before ended.
-        if lane.running && !enabled && (is_kernel(to.address) || lane.thread == lane.suggested) {
+        if lane.running && !arrived && (is_kernel(to.address) || lane.thread == lane.suggested) {
             return Ok(());
         }
         self.close_gap(lane, true)?;
         self.adopt(lane, to.address)?;
         lane.running = true;
         let (stack, mut out) = self.thread(lane.thread);
-        stack.start(&mut out, enabled, to)
+        stack.start(&mut out, arrived, to)
     }
 
     fn open_gap(

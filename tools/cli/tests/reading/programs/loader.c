@@ -1,0 +1,16 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+// Loads each library that it is given, one after the other and thus at the same address.
+
+#include <dlfcn.h>
+
+int main(int count, char **arguments)
+{
+	for (int i = 1; i < count; i++) {
+		void *library = dlopen(arguments[i], RTLD_NOW);
+		void (*enter)(void) = dlsym(library, "enter");
+
+		enter();
+		dlclose(library);
+	}
+	return 0;
+}

@@ -1,0 +1,89 @@
+// SPDX-License-Identifier: MIT OR Apache-2.0
+
+//! Recordings from real processors. The expected values come from perf 6.1 and libipt 2.3.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use hypertrace_trace::{Cause, Engine, Input, Packet, Selection, Trace};
+
+use crate::{options, outcome};
+
+/// The file in `$HYPERTRACE_TEST_DATA`. Without that folder, the test says that it is skipped.
+pub fn sample(name: &str) -> Option<PathBuf> {
+    let Some(folder) = std::env::var_os("HYPERTRACE_TEST_DATA") else {
+        use std::io::Write;
+        writeln!(std::io::stderr(), "SKIP: {name} needs HYPERTRACE_TEST_DATA").unwrap();
+        return None;
+    };
+    Some(PathBuf::from(folder).join("perf-data").join(name))
+}
+
+fn packets(trace: &Trace, selection: &Selection) -> Vec<Packet> {
+    let mut packets = Vec::new();
+    let listed = trace.packets(selection, |at| {
+        packets.push(at.packet.unwrap());
+        Ok(())
+    });
+    listed.unwrap();
+    packets
+}
+
+#[test]
+fn skylake_packets() {
+    let Some(path) = sample("intel_pt-4.14.cpu0.pt") else {
+        return;
+    };
+    let mut input = Input::default();
+    input.raw = true;
+    let raw = packets(
+        &Trace::open_with(path, &input).unwrap(),
+        &Selection::default(),
+    );
+    let mut counts = BTreeMap::new();
+    for packet in &raw {
+        *counts
+            .entry(packet.to_string().split(' ').next().unwrap().to_owned())
+            .or_insert(0) += 1;
+    }
+    let counts = ["PSB", "TNT", "TIP", "FUP", "PIP", "TSC", "MTC"].map(|name| counts[name]);
+    assert_eq!(counts, [1, 8242, 505, 10, 15, 1, 325]);
+
+    let trace = Trace::open(sample("perf.data.intel_pt-4.14").unwrap()).unwrap();
+    assert_eq!(trace.cpus(), [0, 3]);
+    let mut selection = Selection::default();
+    selection.cpus = vec![0];
+    assert!(packets(&trace, &selection) == raw);
+
+    // It comes without binaries.
+    let walked = outcome(
+        &trace,
+        &Selection::default(),
+        &options(Engine::Cached, false, 2),
+    );
+    assert!(
+        !walked.gaps.is_empty() && walked.gaps.iter().all(|&cause| cause == Cause::MissingCode)
+    );
+    assert!(
+        trace
+            .warnings()
+            .contains(&"/lib64/libc-2.23.so was not found".to_owned())
+    );
+}
+
+#[test]
+fn skylake_branches() {
+    let Some(path) = sample("perf.data.branch-4.14") else {
+        return;
+    };
+    let (trace, selection) = (Trace::open(path).unwrap(), Selection::default());
+    let samples: Vec<_> = trace.samples(&selection).collect();
+    assert_eq!(samples.len(), 13);
+    assert!(samples.iter().all(|sample| sample.branches.len() == 32));
+    let first = samples[0].branches[0];
+    assert_eq!(
+        (first.from, first.to),
+        (0xffff_ffff_b420_8e16, 0xffff_ffff_b420_71e3)
+    );
+    assert_eq!((first.mispredicted, first.cycles), (Some(false), Some(4)));
+}
