@@ -109,6 +109,26 @@ fn describe(job: &Job) -> Result<Command> {
     Ok(command)
 }
 
+/// `Command::spawn` would need Unix sockets, which the debug kernel is too small to have.
+fn spawn(mut command: Command) -> io::Result<Pid> {
+    let (mut failure, mut report) = io::pipe()?;
+    // SAFETY: The child only allocates, which libc allows after a fork, and makes system calls.
+    let pid = unsafe { libc::fork() };
+    if pid == 0 {
+        let errno = command.exec().raw_os_error().unwrap_or(libc::EINVAL);
+        let _ = report.write_all(&errno.to_ne_bytes());
+        // SAFETY: It ends the child, and touches no memory.
+        unsafe { libc::_exit(127) };
+    }
+    let pid = Pid::from_raw(pid.max(0)).ok_or_else(io::Error::last_os_error)?;
+    drop(report);
+    let mut errno = [0; 4];
+    match failure.read_exact(&mut errno) {
+        Ok(()) => Err(io::Error::from_raw_os_error(i32::from_ne_bytes(errno))),
+        Err(_) => Ok(pid),
+    }
+}
+
 fn feed(mut input: File, chunks: &Receiver<Vec<u8>>, host: &Host) {
     for chunk in chunks {
         if chunk.is_empty() || input.write_all(&chunk).is_err() {
@@ -184,13 +204,11 @@ pub fn run(job: &Job, host: &Host, orders: Receiver<Message>) -> Result<u8> {
     if job.terminals[1..] != [true, true] {
         outputs.push((2, error));
     }
-    let spawned = describe(job)?
-        .stdin(their_input)
-        .stdout(their_output)
-        .stderr(their_error)
-        .spawn();
-    let leader = match spawned {
-        Ok(child) => Pid::from_child(&child),
+    let mut command = describe(job)?;
+    command.stdin(their_input);
+    command.stdout(their_output).stderr(their_error);
+    let leader = match spawn(command) {
+        Ok(leader) => leader,
         Err(error) => {
             let text = format!(
                 "hypertrace: error: cannot run {:?}: {error}\n",
