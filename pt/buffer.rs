@@ -126,7 +126,8 @@ impl Buffer {
             match Block::new(cpu.cpu, order) {
                 Ok(block) => {
                     missing = missing.saturating_sub(block.size());
-                    blocks.push(block, GFP_KERNEL_ACCOUNT)?;
+                    // Uncharged: the blocks may have filled the group, and a charge would kill.
+                    blocks.push(block, GFP_KERNEL)?;
                 }
                 Err(_) if may_split && order > 0 => {
                     order = order.saturating_sub(1).min(memory::max_page_order());
