@@ -43,11 +43,14 @@ static void expect_malformed_requests_refused(struct __test_metadata *_metadata,
 
 	munmap(pages + 4096, 4096);
 	for_each_command(command) {
-		const size_t bad_sizes[] = { 0, command->size - 1, 4097, 0xffffffff };
+		const size_t bad_sizes[] = { command->size - 1, 4097, 0xffffffff };
 		struct hypertrace_header *cut = (void *)(pages + 4096 - sizeof(*cut));
 		unsigned long number = command->number;
 
-		for (size_t i = 0; i < ARRAY_SIZE(bad_sizes); i++) {
+		/* Nothing is written beyond the size, not even a reason. */
+		EXPECT_REFUSED(EINVAL, NONE, request(fd, number, &big, 0));
+		EXPECT_REFUSED(EINVAL, NONE, request(fd, number, &big, sizeof(*cut) - 1));
+		for (size_t i = bad_sizes[0] < sizeof(*cut); i < ARRAY_SIZE(bad_sizes); i++) {
 			memset(&big, 0, sizeof(big));
 			EXPECT_REFUSED(EINVAL, STRUCT_SIZE, request(fd, number, &big, bad_sizes[i]))
 				TH_LOG("%s, size %zu", command->name, bad_sizes[i]);

@@ -201,9 +201,12 @@ TEST_F(pt, enabling_with_a_cpu_offline)
 {
 	ASSERT_OK(set_cpus(self->fd, 3));
 	set_online(1, false);
-	EXPECT_REFUSED(ENXIO, CPU, DO(self->fd, PT_ENABLE));
-	EXPECT_EQ(1, refusal.cpu);
-	EXPECT_OK(DO(session_open(), PT_ENABLE));
+	pt_start(self->fd, own_filter(STOP, 0));
+	EXPECT_EQ(HYPERTRACE_PT_STATE_OFFLINE, pt_status(self->fd, 1).state);
+	set_online(1, true);
+	work_on_cpu_1(work_a);
+	expect_steps(self->fd, 1, 100, 0, 0);
+	EXPECT_TRUE(perf_is_busy(-1, 1));
 }
 
 TEST_F(lbr, hotplug)

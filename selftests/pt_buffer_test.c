@@ -233,7 +233,8 @@ TEST_F(pt, stale_mappings_keep_the_old_trace)
 		EXPECT_NE(old.generation, status->generation);
 		EXPECT_EQ(0, memcmp(before.data, buffer, before.size));
 		EXPECT_TRUE(is_zero(buffer + before.size, old.buffer_size - before.size));
-		ASSERT_OK(DO_WITH(self->fd, PT_RESUME, RESET));
+		ASSERT_OK(DO(self->fd, PT_FLUSH));
+		ASSERT_OK(DO(self->fd, PT_RESUME));
 	}
 }
 

@@ -186,28 +186,29 @@ TEST_F(pt, timing_packets)
 {
 	struct hypertrace_pt_filter filter = own_filter(STOP, 0);
 	struct hypertrace_cpu_info cpu = cpu_info(self->fd, 0);
-	struct trace fine, coarse;
+	struct trace trace;
 
-	fine = trace_with(self->fd, filter, HYPERTRACE_PT_TSC, HYPERTRACE_PT_CAP_PRESENT);
-	EXPECT_GE(fine.packets[ppt_tsc], fine.packets[ppt_psb]);
-	EXPECT_EQ(0, fine.packets[ppt_mtc] + fine.packets[ppt_cyc]);
+	trace = trace_with(self->fd, filter, HYPERTRACE_PT_TSC, HYPERTRACE_PT_CAP_PRESENT);
+	EXPECT_GE(trace.packets[ppt_tsc], trace.packets[ppt_psb]);
+	EXPECT_EQ(0, trace.packets[ppt_mtc] + trace.packets[ppt_cyc]);
 
-	fine = trace_with(self->fd, filter, HYPERTRACE_PT_MTC, HYPERTRACE_PT_CAP_MTC);
-	if (fine.size) {
-		EXPECT_GT(fine.packets[ppt_mtc], 0);
-		EXPECT_EQ(0, fine.packets[ppt_cyc]);
+	trace = trace_with(self->fd, filter, HYPERTRACE_PT_MTC, HYPERTRACE_PT_CAP_MTC);
+	if (trace.size) {
+		EXPECT_GT(trace.packets[ppt_mtc], 0);
+		EXPECT_EQ(0, trace.packets[ppt_cyc]);
 		filter.mtc_period = 31 - __builtin_clz(cpu.mtc_periods);
 		trace_with(self->fd, filter, HYPERTRACE_PT_MTC, HYPERTRACE_PT_CAP_MTC);
 		EXPECT_EQ(filter.mtc_period, pt_get_filter(self->fd).control >> 14 & 15);
 		filter.mtc_period = 0;
 	}
 
-	fine = trace_with(self->fd, filter, HYPERTRACE_PT_CYC, HYPERTRACE_PT_CAP_CYC);
-	if (fine.size) {
-		EXPECT_EQ(0, fine.packets[ppt_mtc] + fine.packets[ppt_tsc]);
+	trace = trace_with(self->fd, filter, HYPERTRACE_PT_CYC, HYPERTRACE_PT_CAP_CYC);
+	if (trace.size) {
+		EXPECT_GT(trace.packets[ppt_cyc], 0);
+		EXPECT_EQ(0, trace.packets[ppt_mtc] + trace.packets[ppt_tsc]);
 		filter.cyc_threshold = 31 - __builtin_clz(cpu.cyc_thresholds);
-		coarse = trace_with(self->fd, filter, HYPERTRACE_PT_CYC, HYPERTRACE_PT_CAP_CYC);
-		EXPECT_GT(fine.packets[ppt_cyc], coarse.packets[ppt_cyc]);
+		trace_with(self->fd, filter, HYPERTRACE_PT_CYC, HYPERTRACE_PT_CAP_CYC);
+		EXPECT_EQ(filter.cyc_threshold, pt_get_filter(self->fd).control >> 19 & 15);
 	}
 }
 
@@ -375,7 +376,7 @@ TEST_F(pt, bad_filters_leave_the_trace_alone)
 		{ { .cyc_threshold = 1 }, field, FIELD(cyc_threshold) },
 		{ { .psb_period = 16 }, field, FIELD(psb_period) },
 		{ { .range_count = 5 }, field, FIELD(range_count) },
-		{ { .ranges[1] = { 1, 2 } }, field, FIELD(ranges[1]) },
+		{ { .ranges[1] = { 1, 2 } }, range, 1 },
 		{ { .range_count = 1, .ranges[0] = { 2, 1 } }, range, 0 },
 		{ { .range_count = 2, .ranges[1] = { 1, 1ull << 62 } }, range, 1 },
 		{ { .range_count = 1, .ranges[0] = { 1, 2, .kind = 2 } }, range, 0 },

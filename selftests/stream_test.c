@@ -118,16 +118,16 @@ TEST_F(stream, unread_bytes_are_never_overwritten)
 	status = pt_read_status(reader.status);
 	EXPECT_EQ(1, status.losses);
 	EXPECT_GE(status.head, SIZE / 2);
-	drain(&reader);
-	trace = trace_of(reader.bytes);
-	EXPECT_STREQ("a", trace.order);
-	EXPECT_EQ(0, trace.skipped + trace.errors + trace.breaks);
 
 	/* It goes on once it is read, with a PSB after the gap. */
+	drain(&reader);
 	work_c(100);
 	EXPECT_EQ(0, pt_pause(self->fd).conditions);
 	expect_steps(self->fd, 0, 0, 0, 100);
 	EXPECT_EQ(1, reader.status->losses);
+	trace = trace_of(reader.bytes);
+	EXPECT_STREQ("a", trace.order);
+	EXPECT_EQ(0, trace.skipped + trace.errors + trace.breaks);
 }
 
 /* The tail in the middle of a region, at many offsets. */
@@ -214,10 +214,14 @@ TEST_F(stream_model, a_held_task_pins_the_module)
 
 	persist(self->fd);
 	target = held_target(self->fd);
-	close(self->fd);
 	EXPECT_EQ(EWOULDBLOCK, module_unload("hypertrace_rs"));
-	kill(target.pid, SIGKILL);
-	target_wait(target);
+	/* This releases the task, which must be out of the module's code before that goes. */
+	hog_cpu();
+	close(self->fd);
+	while (module_unload("hypertrace_rs") == EWOULDBLOCK)
+		sleep_ms(1);
+	EXPECT_NE(0, access(DEVICE, F_OK));
+	EXPECT_EQ(0, target_wait(target));
 }
 
 TEST_F(stream, without_holds_a_loss_is_counted)

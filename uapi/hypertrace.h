@@ -109,6 +109,7 @@ enum hypertrace_command {
  * @HYPERTRACE_REASON_NONE: Nothing is known beyond the errno.
  * @HYPERTRACE_REASON_STRUCT_SIZE: EINVAL. The size is below the structure's
  *	first version or above HYPERTRACE_MAX_STRUCT_SIZE. Detail: the kernel's.
+ *	A size below the header's leaves no room for a reason.
  * @HYPERTRACE_REASON_STRUCT_TAIL: E2BIG. Detail: the size that the kernel knows.
  * @HYPERTRACE_REASON_FLAGS: EINVAL. Unknown or contradictory header flags.
  *	Detail: those flags.
@@ -117,7 +118,7 @@ enum hypertrace_command {
  * @HYPERTRACE_REASON_BUFFER_SIZE: EINVAL. Not a power of two within the limits.
  *	Detail: the least size in this mode.
  * @HYPERTRACE_REASON_RANGE: EINVAL. A range is backwards, not canonical or of
- *	an unknown kind. Detail: its index.
+ *	an unknown kind, or is set though unused. Detail: its index.
  * @HYPERTRACE_REASON_ADDRESS: EINVAL. A trigger cannot be placed there.
  * @HYPERTRACE_REASON_CPU: ENXIO.
  * @HYPERTRACE_REASON_TASK: ESRCH. Detail: the id.

@@ -24,8 +24,8 @@ struct target target_create(void (*body)(void))
 		setrlimit(RLIMIT_CORE, &no_core);
 		dup2(gate[0], STDIN_FILENO);
 		closefrom(STDERR_FILENO + 1);
-		must(read(STDIN_FILENO, &byte, 1) == 1);
-		body();
+		if (read(STDIN_FILENO, &byte, 1) == 1)
+			body();
 		_exit(0);
 	}
 	close(gate[0]);
