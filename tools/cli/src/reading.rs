@@ -81,7 +81,7 @@ pub struct Args {
     /// A copy of the memory at ADDR
     #[arg(long, value_name = "FILE@ADDR", value_parser = memory_image, help_heading = "Code")]
     image: Vec<Image>,
-    /// Look for the recording machine's files beneath this folder first
+    /// Look for the recording machine's files beneath this folder, instead of /
     #[arg(long, value_name = "DIR", help_heading = "Code")]
     symfs: Option<PathBuf>,
     /// Look for separate debug files here too

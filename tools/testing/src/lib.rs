@@ -144,6 +144,7 @@ impl Scratch {
             .env("HOME", self.0.path())
             .env("HYPERTRACE_CACHE", cache())
             .env("HYPERTRACE_BUILD", build_folder())
+            .env_remove("PERF_BUILDID_DIR")
             .env_remove("HYPERTRACE_VM_CPU");
         command
     }

@@ -25,10 +25,7 @@ pub fn folder() -> PathBuf {
 /// A command that runs in the folder, with the build-id cache that is there.
 pub fn command(program: impl AsRef<std::ffi::OsStr>) -> Command {
     let mut command = Scratch::new().command(program);
-    command
-        .current_dir(folder())
-        .env("HOME", folder())
-        .env_remove("PERF_BUILDID_DIR");
+    command.current_dir(folder()).env("HOME", folder());
     command
 }
 

@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Search {
-    /// A folder that stands for the recording machine's `/`, tried before our own.
+    /// A folder that stands for the recording machine's `/`.
     pub root: Option<PathBuf>,
     /// perf's build-id cache: `$PERF_BUILDID_DIR` or `~/.debug` by default.
     pub cache: Option<PathBuf>,
@@ -48,17 +48,18 @@ impl Search {
         Some(by_build_id(self.cache.as_ref()?, build_id, "")?.join(name))
     }
 
-    /// Where the recording machine's `path` may be.
-    pub(crate) fn rooted(&self, path: &Path) -> Vec<PathBuf> {
-        let moved = self.root.iter().map(|root| beneath(root, path));
-        moved.chain([path.to_owned()]).collect()
+    /// Where the recording machine's `path` is.
+    pub(crate) fn rooted(&self, path: &Path) -> PathBuf {
+        self.root
+            .as_ref()
+            .map_or(path.to_owned(), |root| beneath(root, path))
     }
 
     pub(super) fn binaries(&self, path: &Path, build_id: &[u8]) -> Vec<PathBuf> {
         let mut places = if path.starts_with(super::VDSO) {
             Vec::new()
         } else {
-            self.rooted(path)
+            vec![self.rooted(path)]
         };
         places.extend(
             ["elf", "vdso"]
@@ -78,7 +79,7 @@ impl Search {
         let folders: Vec<_> = self
             .debug
             .iter()
-            .flat_map(|folder| self.rooted(folder))
+            .flat_map(|folder| [self.rooted(folder), folder.clone()])
             .collect();
         let mut places: Vec<_> = folders
             .iter()
@@ -86,9 +87,8 @@ impl Search {
             .chain(self.cached(build_id, "debug"))
             .collect();
         if let (Some(link), Some(parent)) = (link, path.parent()) {
-            for home in self.rooted(parent) {
-                places.extend([home.join(link), home.join(".debug").join(link)]);
-            }
+            let home = self.rooted(parent);
+            places.extend([home.join(link), home.join(".debug").join(link)]);
             for folder in folders {
                 places.extend([beneath(&folder, parent).join(link), folder.join(link)]);
             }

@@ -152,10 +152,10 @@ impl<'a> Modules<'a> {
     fn generated(&mut self, code: &Code, pid: u32) -> Arc<Module> {
         let module = self.generated.entry(pid).or_insert_with(|| {
             let text = self.jit_maps.remove(&pid).map(Bytes::new).or_else(|| {
-                let places = code
+                let path = code
                     .search
                     .rooted(&PathBuf::from(format!("/tmp/perf-{pid}.map")));
-                places.iter().find_map(|path| Bytes::map(path).ok())
+                Bytes::map(&path).ok()
             });
             let text = String::from_utf8_lossy(text.as_deref().unwrap_or_default());
             Arc::new(Module::memory("[anon]", 0, parse_jit_map(&text).collect()))

@@ -5,7 +5,7 @@
 use std::fs;
 
 use fastrand::Rng;
-use hypertrace_trace::{Binary, Engine, Selection, Trace};
+use hypertrace_trace::{Binary, Engine, Input, Selection, Trace};
 
 use crate::real::sample;
 use crate::simulator::{Simulation, simulate};
@@ -49,6 +49,8 @@ fn streams_and_code() {
 
 #[test]
 fn recordings() {
+    let (empty, mut input) = (tempfile::tempdir().unwrap(), Input::default());
+    (input.search.root, input.search.cache) = (Some(empty.path().into()), None);
     let file = tempfile::NamedTempFile::new().unwrap();
     for path in ["perf.data.intel_pt-4.14", "perf.data.branch-4.14"]
         .into_iter()
@@ -63,7 +65,7 @@ fn recordings() {
                 &bytes[..random.usize(..2 * bytes.len()).min(bytes.len())],
             )
             .unwrap();
-            if let Ok(trace) = Trace::open(&file) {
+            if let Ok(trace) = Trace::open_with(&file, &input) {
                 let selection = Selection::default();
                 outcome(&trace, &selection, &options(Engine::Cached, false, 1));
                 trace.packets(&selection, |_| Ok(())).unwrap();
