@@ -70,10 +70,7 @@ pub(crate) struct Hardware {
 
 impl Hardware {
     pub(crate) fn new(claims: Arc<Claims>, budget: Budget) -> Result<Self> {
-        let pmu_type = {
-            let _hotplug = HotplugGuard::new();
-            perf::pmu_type(Local::with(Local::cpu), c"intel_pt")?
-        };
+        let pmu_type = perf::pmu_type(c"intel_pt")?;
         let reservations = PerCpu::new(|| None)?;
         Ok(Self {
             claims,

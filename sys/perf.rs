@@ -66,9 +66,10 @@ impl Drop for IdleEvent {
     }
 }
 
-/// Finds the type number of the PMU with this name. `cpu` must be online.
-pub(crate) fn pmu_type(cpu: u32, name: &CStr) -> Result<Option<u32>> {
-    let any = IdleEvent::new(cpu, DUMMY, false)?;
+/// Finds the type number of the PMU with this name. CPU hotplug must not be locked.
+pub(crate) fn pmu_type(name: &CStr) -> Result<Option<u32>> {
+    // x86 cannot take its first CPU offline.
+    let any = IdleEvent::new(0, DUMMY, false)?;
     // SAFETY: The event and the name are valid.
     Ok(u32::try_from(unsafe { hypertrace_pmu_type(any.0.as_ptr(), name.as_char_ptr()) }).ok())
 }
