@@ -13,7 +13,7 @@ in-root := scripts/in-root
 MAKEFLAGS += --no-print-directory
 .DEFAULT_GOAL := $(if $(KDIR),own-module,all)
 .NOTPARALLEL:
-.PHONY: all bootstrap tools module own-module test test-tools lint docs clean help
+.PHONY: all bootstrap tools module own-module test test-packages lint docs clean help
 
 all: tools module ## Build the tools, and the module for the guest's kernel
 
@@ -39,6 +39,19 @@ own-module:
 	@mkdir -p build/own
 	$(MAKE) -C "$(KDIR)" M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/own modules
 	@echo "Built build/own/hypertrace_rs.ko"
+
+test-packages:
+	@scripts/install-packages @scripts/host-packages @scripts/test-packages
+
+test: test-packages all selftests debug-kernel ## Run the tools' tests and the kselftests
+	@scripts/run-tests
+
+lint: test-packages bootstrap ## Run the linters
+	@scripts/lint
+
+docs: bootstrap ## Build the manual in build/manual
+	$(in-root) env srctree=$(HYPERTRACE_CACHE)/linux sphinx-build -q -W --keep-going \
+		-b html Documentation build/manual
 
 include $(sort $(wildcard make/*.mk))
 

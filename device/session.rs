@@ -90,7 +90,7 @@ impl Session {
         let tracer = Arc::new(tracer, GFP_KERNEL_ACCOUNT)?;
         let recorder = lbr::Recorder::new(driver.lbr.clone(), reader.clone());
         let recorder = Arc::new(recorder, GFP_KERNEL_ACCOUNT)?;
-        let cpus = CpuSet::new(|cpu| cpu::is_online(cpu))?;
+        let cpus = CpuSet::new(cpu::is_online)?;
         let state = State {
             triggers: KVec::new(),
             pt: pt::Control::new(tracer.clone())?,

@@ -5,6 +5,7 @@
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd -P)
 cache=$(realpath -m "${HYPERTRACE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/hypertrace}")
 export HYPERTRACE_CACHE=$cache
+# shellcheck disable=SC2034 # The scripts that include this file use them.
 readonly top cache
 
 say() { printf 'hypertrace: %s\n' "$*" >&2; }

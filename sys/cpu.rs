@@ -19,14 +19,11 @@ extern "C" {
     fn hypertrace_irq_restore(flags: c_ulong);
 }
 
-// SAFETY: These take only integers, and have no requirements.
+// Safe to call in any context, with any arguments.
 unsafe extern "C" {
     /// Tells whether this is an NMI, or an exception that the kernel treats as one.
     #[link_name = "hypertrace_in_nmi"]
     pub(super) safe fn in_nmi() -> bool;
-    /// Tells whether the CPU exists and is online.
-    #[link_name = "hypertrace_cpu_online"]
-    pub(crate) safe fn is_online(cpu: u32) -> bool;
     /// Tells whether user mode runs on page tables of its own.
     #[link_name = "hypertrace_page_table_isolation"]
     pub(crate) safe fn has_page_table_isolation() -> bool;
@@ -48,7 +45,13 @@ unsafe extern "C" {
     /// Spins for 100 microseconds.
     #[link_name = "hypertrace_delay_100us"]
     pub(crate) safe fn delay_100us();
+    safe fn hypertrace_cpu_online(cpu: u32) -> bool;
     safe fn hypertrace_vmx_on() -> bool;
+}
+
+/// Tells whether the CPU exists and is online.
+pub(crate) fn is_online(cpu: u32) -> bool {
+    hypertrace_cpu_online(cpu)
 }
 
 /// Proof that interrupts are off, so that the code stays on one CPU. NMIs can still arrive.

@@ -36,7 +36,7 @@ extern "C" {
     fn hypertrace_base64(bytes: *const u8, length: c_int, text: *mut c_char) -> c_int;
 }
 
-// SAFETY: This takes no arguments, and has no requirements.
+// Safe to call in any context, with any arguments.
 unsafe extern "C" {
     /// Returns the address of `_printk`, which tells where the kernel's text was loaded.
     #[link_name = "hypertrace_text_anchor"]

@@ -16,7 +16,7 @@ extern "C" {
     fn hypertrace_physical_address(block: *mut c_void) -> u64;
 }
 
-// SAFETY: These take no arguments, and have no requirements.
+// Safe to call in any context, with any arguments.
 unsafe extern "C" {
     /// Returns the largest order that the page allocator serves.
     #[link_name = "hypertrace_max_page_order"]
@@ -93,7 +93,7 @@ impl Block {
     pub(crate) fn words<const N: usize>(&self, offset: u64) -> Option<&[Word; N]> {
         let offset = u64_as_usize(offset);
         let end = offset.checked_add(size_of::<[Word; N]>())?;
-        if offset % size_of::<Word>() != 0 || end > u64_as_usize(self.size()) {
+        if offset % 8 != 0 || end > u64_as_usize(self.size()) {
             return None;
         }
         // SAFETY: The range is aligned and inside the block, and a `Word` may change at any time.

@@ -31,7 +31,7 @@ extern "C" {
     fn hypertrace_drop_mm(mm: *mut c_void);
 }
 
-// SAFETY: These check their arguments, and have no requirements.
+// Safe to call with any arguments.
 unsafe extern "C" {
     /// Tells whether the caller has `CAP_PERFMON` or `CAP_SYS_ADMIN` in the initial namespace.
     #[link_name = "hypertrace_may_trace"]

@@ -21,7 +21,6 @@ extern "C" {
     fn hypertrace_task_hook_remove(events: u32, callback: *const c_void);
 }
 
-// SAFETY: This takes no arguments, and has no requirements.
 unsafe extern "C" {
     /// Looks the tracepoints up, and tells whether the kernel has them all.
     #[link_name = "hypertrace_task_hooks_init"]

@@ -38,7 +38,6 @@ extern "C" {
     fn hypertrace_task_work_queue(work: *mut c_void) -> bool;
 }
 
-// SAFETY: This takes no arguments, and has no requirements.
 unsafe extern "C" {
     /// Looks `task_work_add()` up, and tells whether [`TaskWork`] can be used.
     #[link_name = "hypertrace_task_work_init"]
