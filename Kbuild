@@ -13,6 +13,9 @@ endif
 obj-$(CONFIG_HYPERTRACE_RS) += hypertrace_rs.o
 hypertrace_rs-y := hypertrace_rs_main.o sys/shim.o
 
+# Only Rust calls the shim, so its functions have no C prototypes.
+CFLAGS_REMOVE_sys/shim.o = -Wmissing-prototypes -Wmissing-declarations
+
 quiet_cmd_hypertrace_uapi = BINDGEN $@
       cmd_hypertrace_uapi = $(BINDGEN) $< --rust-target 1.85 --use-core \
 	--ctypes-prefix kernel::ffi --no-layout-tests --no-doc-comments --no-prepend-enum-name \

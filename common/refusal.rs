@@ -132,7 +132,7 @@ impl From<Fault> for Refusal {
     }
 }
 
-/// Runs `f` for every CPU of the set, as [`CpuSet::broadcast_locked`] does, and returns one of
+/// Runs `f` for every CPU of the set, as [`CpuSet::broadcast`] does, and returns one of
 /// the failures, with its CPU.
 pub(crate) fn try_broadcast(
     cpus: &CpuSet,
@@ -140,7 +140,7 @@ pub(crate) fn try_broadcast(
     f: impl Fn(&Local, u32) -> Outcome + Sync,
 ) -> Outcome {
     let mut outcome = NmiLock::new(Ok(()));
-    cpus.broadcast_locked(hotplug, &|local, cpu| {
+    cpus.broadcast(hotplug, &|local, cpu| {
         if let Err(refusal) = f(local, cpu) {
             if let Some(mut outcome) = outcome.lock(local) {
                 *outcome = outcome.and(Err(refusal.on(cpu)));

@@ -21,7 +21,7 @@ impl<T> Slots<T> {
 
     /// Calls `f` with the engine of `cpu`. `EBADFD` means that there is none, and `EBUSY` that
     /// this has interrupted another user of it.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(
         &self,
         local: &Local,

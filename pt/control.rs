@@ -85,7 +85,6 @@ impl Control {
         &self.config
     }
 
-    #[inline]
     fn cpus(&self) -> Outcome<&CpuSet> {
         let claim = self.claim.as_ref();
         Ok(claim
@@ -149,8 +148,8 @@ impl Control {
         let tracer = &self.tracer;
         for cpu in cpus.iter() {
             let buffer = Local::with(|l| tracer.with_engine(l, cpu, |e| e.output.buffer.clone()));
-            if buffer.is_none() {
-                tracer.publish(cpu, &uapi::zeroed(), true);
+            if let (None, Some(entry)) = (&buffer, tracer.status_pages.entry(cpu)) {
+                entry.write(&uapi::zeroed(), true);
             }
             let mut buffers = tracer.buffers.lock();
             if let Some(present) = buffers.get_mut(cpu) {
@@ -184,7 +183,9 @@ impl Control {
                 self.config.clone(),
                 output.ok_or(ENXIO)?,
                 target.cloned(),
-            );
+                cpus.iter().all(|other| other == cpu),
+            )
+            .ok_or(ENXIO)?;
             hardware.install(&hotplug, KBox::new(engine, GFP_KERNEL_ACCOUNT)?)
         };
         let attached = cpus.iter().try_for_each(&mut install).and_then(|()| {
@@ -231,13 +232,12 @@ impl Control {
     }
 
     /// Pauses or resumes, or with `None` only measures. Returns the valid bytes and the conditions.
-    #[inline]
     pub(crate) fn sync(&self, switch: Option<Switch>, rewind: bool) -> Outcome<(u64, u32)> {
         let (tracer, cpus) = (&*self.tracer, self.cpus()?);
         if let Some(switch) = switch {
             tracer.set_switch(switch);
         }
-        cpus.broadcast(|local, cpu| {
+        cpus.broadcast(&HotplugGuard::new(), &|local, cpu| {
             tracer.with_engine(local, cpu, |engine| {
                 if rewind {
                     engine.rewind(local);

@@ -28,6 +28,10 @@ use super::{
         Status, //
     },
     saved::Saved,
+    status::{
+        Entry,
+        StatusPages, //
+    },
     topa::Pointer,
     tracer::{
         Switch,
@@ -41,6 +45,7 @@ use crate::{
     },
     sys::{
         cpu::Local,
+        memory::Window,
         msr::{
             insist,
             Fault, //
@@ -60,6 +65,9 @@ pub(crate) struct Engine {
     pub(crate) config: Arc<Config>,
     pub(crate) output: Output,
     target: Option<Arc<Target>>,
+    status: Window<StatusPages, 8>,
+    /// Whether the session has no other CPU.
+    alone: bool,
     /// Present while attached.
     saved: Option<Saved>,
     /// What the output registers hold, if that is known.
@@ -83,8 +91,11 @@ impl Engine {
         config: Arc<Config>,
         output: Output,
         target: Option<Arc<Target>>,
-    ) -> Self {
-        Self {
+        alone: bool,
+    ) -> Option<Self> {
+        Some(Self {
+            status: Window::new(&tracer.status_pages, |pages| pages.words(cpu.cpu))?,
+            alone,
             switch: tracer.switch(),
             paused: !tracer.switch().is_running(),
             tracer,
@@ -97,7 +108,7 @@ impl Engine {
             running: false,
             on_target: false,
             blocked: true,
-        }
+        })
     }
 
     pub(super) fn is_attached(&self) -> bool {
@@ -152,7 +163,7 @@ impl Engine {
     }
 
     /// Points the CPU at the head, writing only the registers that differ.
-    #[inline]
+    #[inline(always)]
     fn aim(&mut self, local: &Local) -> Result<(), Fault> {
         let wanted = self.output.topa.pointer(self.output.head);
         let wanted = wanted.ok_or(Fault(regs::OUTPUT_BASE))?;
@@ -167,57 +178,88 @@ impl Engine {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn start(&mut self, local: &Local) {
-        let ctl = self.config.ctl.with_trace_en(true);
-        self.running = insist(|| {
-            self.aim(local)?;
-            regs::STATUS.write(local, 0)?;
-            regs::CTL.write(local, ctl.into())
-        })
-        .is_ok();
-        if !self.running {
+        if self.try_start(local).is_err() {
+            self.retry_start(local);
+        }
+    }
+
+    #[inline(always)]
+    fn try_start(&mut self, local: &Local) -> Result<(), Fault> {
+        self.aim(local)?;
+        regs::STATUS.write(local, 0)?;
+        regs::CTL.write(local, self.config.ctl.with_trace_en(true).into())?;
+        self.running = true;
+        Ok(())
+    }
+
+    #[cold]
+    fn retry_start(&mut self, local: &Local) {
+        if insist(|| self.try_start(local)).is_err() {
             self.output.conditions |= uapi::PT_ERROR;
         }
     }
 
     /// Stops a running trace and moves the head.
-    #[inline]
+    #[inline(always)]
     fn stop(&mut self, local: &Local) {
-        if !core::mem::take(&mut self.running) {
+        if !self.running {
             return;
         }
-        // VMXON clears TraceEn without a word.
-        let is_intact = self.survives_vmxon()
-            || insist(|| regs::CTL.read(local)).is_ok_and(|ctl| Ctl::from_raw(ctl).trace_en());
-        let known_base = self.pointer.take().map(|pointer| pointer.base);
-        let known_base = known_base.filter(|_| !self.output.topa.has_several_tables());
+        self.running = false;
+        if !self.survives_vmxon() {
+            self.notice_vmxon(local);
+        }
+        if self.try_stop(local).is_err() {
+            self.retry_stop(local);
+        }
+    }
 
-        let registers = insist(|| {
-            regs::CTL.write(local, self.config.ctl.into())?;
-            let status = Status::from_raw(regs::STATUS.read(local)?);
-            let pointers = regs::OUTPUT_MASK_PTRS.read(local)?;
-            let base = known_base.map_or_else(|| regs::OUTPUT_BASE.read(local), Ok)?;
-            Ok((status, Pointer { base, pointers }))
-        });
+    /// VMXON clears TraceEn without a word.
+    #[cold]
+    fn notice_vmxon(&mut self, local: &Local) {
+        if !insist(|| regs::CTL.read(local)).is_ok_and(|ctl| Ctl::from_raw(ctl).trace_en()) {
+            self.output.conditions |= uapi::PT_ERROR;
+        }
+    }
+
+    #[inline(always)]
+    fn try_stop(&mut self, local: &Local) -> Result<(), Fault> {
+        regs::CTL.write(local, self.config.ctl.into())?;
+        let status = Status::from_raw(regs::STATUS.read(local)?);
+        let pointer = Pointer {
+            pointers: regs::OUTPUT_MASK_PTRS.read(local)?,
+            base: match self.output.topa.only_table() {
+                Some(base) => base,
+                None => regs::OUTPUT_BASE.read(local)?,
+            },
+        };
         // Trace stores are weakly ordered. This puts them before the head that user space reads.
         mb(Write);
+        self.pointer = Some(pointer);
+        self.output.account(&self.config, status, pointer);
+        Ok(())
+    }
 
-        if let Ok((status, pointer)) = registers {
-            self.pointer = Some(pointer);
-            self.output.account(&self.config, status, pointer);
-        }
-        if registers.is_err() || !is_intact {
+    #[cold]
+    fn retry_stop(&mut self, local: &Local) {
+        if insist(|| self.try_stop(local)).is_err() {
+            self.pointer = None;
             self.output.conditions |= uapi::PT_ERROR;
         }
     }
 
     /// Stops, starts again if that is wanted, and publishes the status.
     pub(super) fn sync(&mut self, local: &Local) {
+        self.sync_to(local, self.tracer.switch());
+    }
+
+    #[inline(always)]
+    fn sync_to(&mut self, local: &Local, switch: Switch) {
         let head = self.output.head;
         self.stop(local);
 
-        let switch = self.tracer.switch();
         if switch != self.switch {
             (self.switch, self.paused) = (switch, !switch.is_running());
             if !self.paused {
@@ -236,12 +278,13 @@ impl Engine {
     }
 
     /// Makes room, wakes the reader and holds the task, as the stream needs.
+    #[inline(never)]
     fn sync_stream(&mut self, local: &Local, old_head: u64, wanted: bool) {
         self.publish(false);
         // Pairs with the barrier in `Control::advance`: either this sees the new tail, or that
         // sees the new head and syncs again.
         smp_mb(Full);
-        let tail = self.tracer.status(self.cpu.cpu).tail;
+        let tail = Entry(self.status.words()).tail().get();
         self.output.follow_tail(tail);
 
         let (head, quarters) = (self.output.head, self.output.quarters());
@@ -260,7 +303,7 @@ impl Engine {
     }
 
     /// Writes the status page. A stream's tail is the reader's, unless it was `rewound`.
-    #[inline]
+    #[inline(always)]
     fn publish(&self, rewound: bool) {
         let output = &self.output;
         let state = if output.conditions & uapi::PT_ERROR != 0 {
@@ -285,17 +328,37 @@ impl Engine {
             ..uapi::zeroed()
         };
         let with_tail = rewound || output.mode != Mode::Stream;
-        self.tracer.publish(self.cpu.cpu, &status, with_tail);
+        Entry(self.status.words()).write(&status, with_tail);
     }
 
     /// Goes back to position 0. The trace stays stopped until the next [`Self::sync`].
-    #[inline]
+    #[inline(always)]
     pub(super) fn rewind(&mut self, local: &Local) {
         self.stop(local);
         self.output.rewind();
         if self.output.mode == Mode::Stream {
             self.publish(true);
         }
+    }
+
+    /// See [`Tracer::switch_alone`]. An operation under the session's mutex blocks or detaches the
+    /// engine first, and a stream has waiters to wake.
+    #[inline(always)]
+    pub(super) fn switch_alone(
+        &mut self,
+        local: &Local,
+        state: Switch,
+        rewind: bool,
+    ) -> Option<(u64, u32)> {
+        if !self.alone || self.blocked || !self.is_attached() || self.output.mode == Mode::Stream {
+            return None;
+        }
+        if rewind {
+            self.rewind(local);
+        }
+        self.sync_to(local, self.tracer.set_switch_after(self.switch, state));
+        let bytes = self.output.head.min(self.output.buffer.size());
+        Some((bytes, self.output.conditions))
     }
 
     /// Keeps the trace stopped whatever else is wanted, or ends that.

@@ -19,6 +19,7 @@ use super::{
     },
     regs::Status,
     topa::{
+        Place,
         Pointer,
         Topa, //
     }, //
@@ -71,8 +72,14 @@ impl Output {
     pub(super) fn rewind(&mut self) {
         (self.head, self.conditions, self.losses) = (0, 0, 0);
         if self.needs_sentinel() {
-            self.sentinel(0)
-                .for_each(|position| self.buffer.clear_word_at(position));
+            self.clear_sentinel();
+        }
+    }
+
+    #[cold]
+    fn clear_sentinel(&self) {
+        for position in self.sentinel(0) {
+            self.buffer.clear_word_at(position);
         }
     }
 
@@ -88,21 +95,33 @@ impl Output {
     }
 
     /// Moves the head to where the registers of a stopped trace point.
-    #[inline]
+    #[inline(always)]
     pub(super) fn account(&mut self, config: &Config, status: Status, pointer: Pointer) {
         let Some(place) = self.topa.place(pointer) else {
             self.conditions |= uapi::PT_ERROR;
             return;
         };
-        let size = self.buffer.size();
-        self.head = cursor::advance(self.head, place.offset, size);
+        self.head = cursor::advance(self.head, place.offset, self.buffer.size());
+        if status.error() || status.stopped() || self.mode == Mode::Ring {
+            self.note_conditions(config, status, pointer, &place);
+        }
+    }
 
+    #[inline(never)]
+    fn note_conditions(
+        &mut self,
+        config: &Config,
+        status: Status,
+        pointer: Pointer,
+        place: &Place,
+    ) {
+        let size = self.buffer.size();
         if status.error() {
             self.conditions |= uapi::PT_ERROR;
         }
         if status.stopped() {
             let is_full = self.mode != Mode::Ring
-                && (!config.has_stop_range() || self.topa.is_at_stop(pointer, &place));
+                && (!config.has_stop_range() || self.topa.is_at_stop(pointer, place));
             if is_full {
                 self.head = self.limit;
                 self.conditions |= uapi::PT_FULL;

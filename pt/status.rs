@@ -4,11 +4,7 @@
 
 use kernel::{
     num::casts::usize_as_u64,
-    prelude::*,
-    sync::barrier::{
-        smp_mb,
-        Write, //
-    }, //
+    prelude::*, //
 };
 
 use crate::sys::{
@@ -40,11 +36,14 @@ impl StatusPages {
         usize_as_u64(self.0.len()).saturating_mul(PAGE_SIZE)
     }
 
-    #[inline]
-    pub(super) fn entry(&self, cpu: u32) -> Option<Entry<'_>> {
+    pub(super) fn words(&self, cpu: u32) -> Option<&[Word; 8]> {
         let offset = u64::from(cpu).wrapping_mul(ENTRY_SIZE);
         let page = self.0.get((offset / PAGE_SIZE) as usize)?;
-        page.words(offset % PAGE_SIZE).map(Entry)
+        page.words(offset % PAGE_SIZE)
+    }
+
+    pub(super) fn entry(&self, cpu: u32) -> Option<Entry<'_>> {
+        self.words(cpu).map(Entry)
     }
 }
 
@@ -55,7 +54,7 @@ impl Blocks for StatusPages {
 }
 
 /// One CPU's status. Whoever has its engine locked writes it, except for a stream's tail.
-pub(super) struct Entry<'a>(&'a [Word; 8]);
+pub(super) struct Entry<'a>(pub(super) &'a [Word; 8]);
 
 impl Entry<'_> {
     /// Reads without the sequence count: each field is sound, but they may differ in age.
@@ -82,14 +81,12 @@ impl Entry<'_> {
         tail
     }
 
-    /// Writes `status`, and its tail only if `with_tail`.
+    /// Writes `status`, and its tail only if `with_tail`, between two steps of the sequence count.
     #[inline]
     pub(super) fn write(&self, status: &pt_status, with_tail: bool) {
         let [sequence, generation, state, size, head, tail, losses, _] = self.0;
         let count = sequence.get();
         sequence.set(count.wrapping_add(1));
-        // Both barriers pair with the read barriers of user space's retry loop.
-        smp_mb(Write);
         generation.set(status.generation);
         state.set(u64::from(status.state) | (u64::from(status.conditions) << 32));
         size.set(status.buffer_size);
@@ -98,7 +95,6 @@ impl Entry<'_> {
             tail.set(status.tail);
         }
         losses.set(status.losses);
-        smp_mb(Write);
         sequence.set(count.wrapping_add(2));
     }
 }

@@ -64,6 +64,8 @@ pub(super) struct Topa {
     size: u64,
     /// The region that has STOP.
     stop: Option<usize>,
+    /// The pointer to position 0, which a fuzzer needs for each input.
+    first: Option<Pointer>,
 }
 
 impl Topa {
@@ -121,16 +123,22 @@ impl Topa {
             starts,
             size,
             stop: None,
+            first: None,
         };
+        topa.first = topa.find_pointer(0);
         if mode == Mode::Stop {
             topa.stop_at(size);
         }
         Ok(topa)
     }
 
-    /// Tells whether the CPU can move to another table, so that `OUTPUT_BASE` must be read.
-    pub(super) fn has_several_tables(&self) -> bool {
-        self.tables.len() > 1
+    /// Returns the table's address if there is but one, so that `OUTPUT_BASE` cannot change.
+    #[inline]
+    pub(super) fn only_table(&self) -> Option<u64> {
+        match &*self.tables {
+            [table] => Some(table.physical_address()),
+            _ => None,
+        }
     }
 
     pub(super) fn has_second_lap(&self) -> bool {
@@ -166,6 +174,14 @@ impl Topa {
     /// Returns the register values that make the CPU write at `position`.
     #[inline]
     pub(super) fn pointer(&self, position: u64) -> Option<Pointer> {
+        match position {
+            0 => self.first,
+            _ => self.find_pointer(position),
+        }
+    }
+
+    #[inline(never)]
+    fn find_pointer(&self, position: u64) -> Option<Pointer> {
         let (region, offset) = self.region_at(position)?;
         let mut table = region / REGIONS_PER_TABLE;
         if position >= self.size && self.has_second_lap() {
@@ -182,16 +198,14 @@ impl Topa {
     }
 
     /// The reverse of [`Self::pointer`]. Gives `None` for values that lead elsewhere.
-    #[inline]
+    #[inline(always)]
     pub(super) fn place(&self, pointer: Pointer) -> Option<Place> {
         let pointers = OutputPointers::from_raw(pointer.pointers);
-        let is_current = |table: &Block| table.physical_address() == pointer.base;
-        let table = self.tables.iter().position(is_current)?;
-        let second_lap_table = table.checked_sub(self.tables_per_lap);
-        let region = second_lap_table
-            .unwrap_or(table)
-            .wrapping_mul(REGIONS_PER_TABLE)
-            .wrapping_add(u64_as_usize(pointers.index().get()));
+        let (first_region, in_second_lap) = match self.only_table() {
+            Some(_) => (0, false),
+            None => self.find_table(pointer.base)?,
+        };
+        let region = first_region.wrapping_add(u64_as_usize(pointers.index().get()));
         // The CPU may rest on the link after the last region.
         let start = match self.starts.get(region) {
             Some(&start) => start,
@@ -200,8 +214,16 @@ impl Topa {
         let offset = start.wrapping_add(pointers.offset().get());
         (offset <= self.size).then_some(Place {
             offset,
-            in_second_lap: second_lap_table.is_some(),
+            in_second_lap,
         })
+    }
+
+    /// Returns the first region of the table at `base`, and whether that is in the second lap.
+    fn find_table(&self, base: u64) -> Option<(usize, bool)> {
+        let is_it = |table: &Block| table.physical_address() == base;
+        let table = self.tables.iter().position(is_it)?;
+        let in_lap = table.checked_rem(self.tables_per_lap)?;
+        Some((in_lap.wrapping_mul(REGIONS_PER_TABLE), in_lap != table))
     }
 
     /// Tells whether the CPU rests at the very end of the region that has STOP.

@@ -94,9 +94,16 @@ impl Tracer {
     }
 
     /// Sets the switch. Each engine follows at its next sync.
-    #[inline]
     pub(super) fn set_switch(&self, state: Switch) {
-        self.switch.store(self.switch().then(state).0, Relaxed);
+        self.set_switch_after(self.switch(), state);
+    }
+
+    /// The same for a caller that knows the last value that any engine saw. Returns the new one.
+    #[inline]
+    pub(super) fn set_switch_after(&self, seen: Switch, state: Switch) -> Switch {
+        let switch = seen.then(state);
+        self.switch.store(switch.0, Relaxed);
+        switch
     }
 
     /// Turns the switch if it is at `from`, and has the engines follow. Any context.
@@ -113,7 +120,7 @@ impl Tracer {
     }
 
     /// Calls `f` with the engine of `cpu`, if that is this session's.
-    #[inline]
+    #[inline(always)]
     pub(super) fn with_engine<R>(
         &self,
         local: &Local,
@@ -123,8 +130,37 @@ impl Tracer {
         let is_ours = |engine: &Engine| core::ptr::eq(&*engine.tracer, self);
         self.hardware
             .engines
-            .with(local, cpu, |engine| is_ours(engine).then(|| f(engine)))
+            .with(
+                local,
+                cpu,
+                #[inline(always)]
+                |engine| {
+                    if is_ours(engine) {
+                        Some(f(engine))
+                    } else {
+                        None
+                    }
+                },
+            )
             .ok()?
+    }
+
+    /// Pauses or resumes a session that has only this CPU, as a fuzzer's has, without its mutex.
+    ///
+    /// Returns the valid bytes and the conditions, or `None` if the request must go the long way.
+    #[inline(always)]
+    pub(crate) fn switch_alone(&self, state: Switch, rewind: bool) -> Option<(u64, u32)> {
+        Local::with(
+            #[inline(always)]
+            |local| {
+                self.with_engine(
+                    local,
+                    local.cpu(),
+                    #[inline(always)]
+                    |engine| engine.switch_alone(local, state, rewind),
+                )?
+            },
+        )
     }
 
     /// Brings this CPU's trace up to date with the switch and the stream's tail.
@@ -142,13 +178,6 @@ impl Tracer {
     pub(crate) fn status(&self, cpu: u32) -> uapi::pt_status {
         let entry = self.status_pages.entry(cpu);
         entry.map_or_else(uapi::zeroed, |entry| entry.read())
-    }
-
-    #[inline]
-    pub(super) fn publish(&self, cpu: u32, status: &uapi::pt_status, with_tail: bool) {
-        if let Some(entry) = self.status_pages.entry(cpu) {
-            entry.write(status, with_tail);
-        }
     }
 
     /// Returns the present buffer of a CPU. May sleep.

@@ -64,7 +64,7 @@ pub(crate) struct Local {
 
 impl Local {
     /// Runs `f` with interrupts off.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn with<R>(f: impl FnOnce(&Local) -> R) -> R {
         let mut flags = 0;
         // SAFETY: The flags are restored below, after the token's last use.
@@ -192,19 +192,8 @@ impl CpuSet {
     /// Calls `f` for each CPU of the set and waits. Task context only.
     ///
     /// `f` gets the CPU that it is called for. It runs on that CPU if it is online, and otherwise
-    /// on the caller's. A set of just the caller's CPU costs no lock and no interrupt.
-    #[inline]
-    pub(crate) fn broadcast(&self, f: impl Fn(&Local, u32) + Sync) {
-        if let [only] = *self.list {
-            if Local::with(|local| (local.cpu == only).then(|| f(local, only))).is_some() {
-                return;
-            }
-        }
-        self.broadcast_locked(&HotplugGuard::new(), &f);
-    }
-
-    /// The same as [`Self::broadcast`], for a caller that has stopped CPU hotplug.
-    pub(crate) fn broadcast_locked(&self, _: &HotplugGuard, f: &(dyn Fn(&Local, u32) + Sync)) {
+    /// on the caller's.
+    pub(crate) fn broadcast(&self, _: &HotplugGuard, f: &(dyn Fn(&Local, u32) + Sync)) {
         let on_own_cpu = |local: &Local| f(local, local.cpu);
         let call: Call<'_> = &on_own_cpu;
         // SAFETY: `call` outlives the cross-CPU calls, because this waits for them.

@@ -50,7 +50,7 @@ impl<T> NmiLock<T> {
     }
 
     /// Takes the lock. This fails only in an NMI or exception that has interrupted a holder.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock<'a>(&'a self, local: &'a Local) -> Option<Guard<'a, T>> {
         let taken = self.holder.cmpxchg(UNLOCKED, local.cpu(), Acquire).is_ok();
         // INVARIANT: The guard is made only after this CPU became the holder.

@@ -6,7 +6,8 @@ use core::ptr::NonNull;
 use kernel::{
     num::casts::arch::u64_as_usize,
     page::PAGE_SHIFT,
-    prelude::*, //
+    prelude::*,
+    sync::Arc, //
 };
 
 extern "C" {
@@ -108,7 +109,33 @@ impl Drop for Block {
     }
 }
 
+/// Some words of a block that were looked up once, with the owner that keeps the block.
+pub(crate) struct Window<T, const N: usize> {
+    words: NonNull<[Word; N]>,
+    _owner: Arc<T>,
+}
+
+// SAFETY: The words belong to a `Block`, which is `Send` and `Sync`.
+unsafe impl<T: Send + Sync, const N: usize> Send for Window<T, N> {}
+
+impl<T, const N: usize> Window<T, N> {
+    pub(crate) fn new(owner: &Arc<T>, find: impl FnOnce(&T) -> Option<&[Word; N]>) -> Option<Self> {
+        Some(Self {
+            words: find(owner)?.into(),
+            _owner: owner.clone(),
+        })
+    }
+
+    #[inline]
+    pub(crate) fn words(&self) -> &[Word; N] {
+        // SAFETY: `find` borrowed them from the owner, which is still there and is never mutated.
+        unsafe { self.words.as_ref() }
+    }
+}
+
 /// A word of shared memory, accessed as by `READ_ONCE()` and `WRITE_ONCE()`.
+///
+/// On x86 other CPUs see such stores in the order in which they were made.
 #[repr(transparent)]
 pub(crate) struct Word(core::cell::UnsafeCell<u64>);
 

@@ -2,16 +2,13 @@
 /*
  * What the Rust side cannot reach: inline functions, macros and unbound headers.
  *
- * Only integers and opaque pointers cross, and no decision is made here. Each function is
- * declared, and its contract stated, by the Rust file in sys/ of the same name as its part.
+ * Only integers and opaque pointers cross. Each function is declared, and its contract stated, by
+ * its wrapper in sys/.
  */
 #include <linux/kernel.h>
 #include <linux/module.h>
 #include <linux/slab.h>
 #include <linux/smp.h>
-
-/* Marks a function that only Rust calls, so that it needs no C prototype. */
-#define for_rust(type, name, ...) type name(__VA_ARGS__); type name(__VA_ARGS__)
 
 /* The head of a Rust closure: Callback in callback.rs. */
 struct callback {

@@ -2,12 +2,17 @@
 
 //! Copies of plain structures to and from user space.
 
+use core::mem::MaybeUninit;
 use kernel::{
     bindings,
     prelude::*,
     transmute,
     uaccess::UserSlice, //
 };
+
+extern "C" {
+    fn hypertrace_read_writable(to: *mut c_void, from: *mut c_void, size: usize) -> bool;
+}
 
 /// Lets zerocopy's derived traits stand in for the `kernel` crate's, which are `unsafe`.
 #[repr(transparent)]
@@ -22,6 +27,19 @@ unsafe impl<T: IntoBytes + Copy> transmute::AsBytes for Plain<T> {}
 pub(crate) fn read<T: FromBytes>(from: UserPtr) -> Result<T> {
     let plain: Plain<T> = UserSlice::new(from, size_of::<T>()).reader().read()?;
     Ok(plain.0)
+}
+
+/// Reads a structure, and fails unless it can also be written.
+#[inline]
+pub(crate) fn read_writable<T: FromBytes>(from: UserPtr) -> Result<T> {
+    let mut value = MaybeUninit::<T>::uninit();
+    let (to, from) = (value.as_mut_ptr().cast(), from.as_mut_ptr());
+    // SAFETY: `to` has room for the bytes, and the shim checks the user's range.
+    if !unsafe { hypertrace_read_writable(to, from, size_of::<T>()) } {
+        return Err(EFAULT);
+    }
+    // SAFETY: Every byte was copied, and any bytes are a valid `T`.
+    Ok(unsafe { value.assume_init() })
 }
 
 #[inline]

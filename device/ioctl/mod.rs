@@ -7,7 +7,6 @@ mod pt;
 mod session;
 mod trigger;
 
-use core::mem::offset_of;
 use kernel::{
     num::casts::{
         u32_as_usize,
@@ -136,9 +135,13 @@ fn serve<T: Request>(
     flags: u32,
     handler: impl FnOnce(&DeviceFile, &mut T) -> Outcome,
 ) -> Result {
-    let reason = argument.wrapping_byte_add(offset_of!(header, reason));
     let handle = || -> Outcome {
-        let mut request = user::read::<T>(argument).map_err(|_| unreadable::<T>(argument))?;
+        let request = match direction {
+            Direction::In => user::read::<T>(argument),
+            // Find out that the answer cannot be delivered while that still changes nothing.
+            Direction::InOut => user::read_writable::<T>(argument),
+        };
+        let mut request = request.map_err(|_| unreadable::<T>(argument))?;
         let header = *request.header();
         if u32_as_usize(header.size) != size_of::<T>() {
             check_size(argument, header.size, size_of::<T>())?;
@@ -149,17 +152,9 @@ fn serve<T: Request>(
             header.flags & !flags
         );
 
-        if direction == Direction::InOut {
-            // Find out that the answer cannot be delivered while that still changes nothing.
-            user::write(reason, &uapi::REASON_NONE)?;
-        }
         handler(file, &mut request)?;
         if direction == Direction::InOut {
-            *request.header() = header {
-                size: header.size,
-                flags: header.flags,
-                ..uapi::zeroed()
-            };
+            *request.header() = header;
             user::write(argument, &request)?;
         }
         Ok(())

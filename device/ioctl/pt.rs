@@ -31,18 +31,25 @@ pub(super) fn disable(file: &DeviceFile, _: &mut uapi::header) -> Outcome {
     file.session().with(|state| state.pt.disable())
 }
 
-#[inline]
+#[inline(always)]
 fn sync(file: &DeviceFile, request: &mut uapi::pt_size, switch: Option<Switch>) -> Outcome {
     ensure_field!(request.reserved == 0, uapi::pt_size, reserved);
     let rewind = request.header.flags & uapi::PT_RESUME_RESET != 0;
-    (request.bytes, request.conditions) = file.session().with(|s| s.pt.sync(switch, rewind))?;
+    let session = file.session();
+    let quick = switch.and_then(|state| session.tracer.switch_alone(state, rewind));
+    (request.bytes, request.conditions) = match quick {
+        Some(size) => size,
+        None => session.with(|state| state.pt.sync(switch, rewind))?,
+    };
     Ok(())
 }
 
+#[inline(always)]
 pub(super) fn pause(file: &DeviceFile, request: &mut uapi::pt_size) -> Outcome {
     sync(file, request, Some(Switch::PAUSED))
 }
 
+#[inline(always)]
 pub(super) fn resume(file: &DeviceFile, request: &mut uapi::pt_size) -> Outcome {
     sync(file, request, Some(Switch::RUNNING))
 }

@@ -9,7 +9,7 @@
 #include <linux/slab.h>
 #include <linux/uaccess.h>
 #include <asm/apic.h>
-#include <asm/nmi.h>
+#include <linux/nmi.h>
 
 #include "client.h"
 

@@ -9,7 +9,7 @@ int hypertrace_rs_lbr_save(u32 cpu, u32 frozen_msr, u64 control,
 static DEFINE_PER_CPU(u32, lbr_switch_msr);
 static DEFINE_PER_CPU(u32, lbr_switch_bit);
 
-for_rust(void, hypertrace_set_lbr_switch, u32 msr, u32 bit)
+void hypertrace_set_lbr_switch(u32 msr, u32 bit)
 {
 	this_cpu_write(lbr_switch_bit, bit);
 	this_cpu_write(lbr_switch_msr, msr);
@@ -58,11 +58,26 @@ int notrace __no_sanitize_address hypertrace_lbr_print(void)
 EXPORT_SYMBOL_GPL(hypertrace_lbr_print);
 
 /* Rust defines these, but cannot export them. */
+bool hypertrace_lbr_check(void);
 EXPORT_SYMBOL_GPL(hypertrace_lbr_check);
+
+int hypertrace_lbr_restore(void);
 EXPORT_SYMBOL_GPL(hypertrace_lbr_restore);
+
+int hypertrace_lbr_restore_by_filter(u32 filter);
 EXPORT_SYMBOL_GPL(hypertrace_lbr_restore_by_filter);
+
+bool hypertrace_lbr_uses_vm_controls(unsigned int cpu);
 EXPORT_SYMBOL_GPL(hypertrace_lbr_uses_vm_controls);
+
+int hypertrace_pt_pause(void);
 EXPORT_SYMBOL_GPL(hypertrace_pt_pause);
+
+int hypertrace_pt_resume(void);
 EXPORT_SYMBOL_GPL(hypertrace_pt_resume);
+
+int hypertrace_register_hypervisor(const struct hypertrace_hypervisor *ops, bool is_guest);
 EXPORT_SYMBOL_GPL(hypertrace_register_hypervisor);
+
+void hypertrace_unregister_hypervisor(void);
 EXPORT_SYMBOL_GPL(hypertrace_unregister_hypervisor);

@@ -2,10 +2,10 @@
 #include <linux/base64.h>
 #include <linux/cpuhotplug.h>
 #include <linux/irq_work.h>
+#include <linux/nmi.h>
 #include <linux/reboot.h>
 #include <linux/syscore_ops.h>
 #include <asm/apic.h>
-#include <asm/nmi.h>
 
 /* As Event in machine.rs. */
 enum { ON_NMI, ON_KICK, ON_SUSPEND, ON_RESUME, ON_SHUTDOWN, ON_ONLINE, ON_OFFLINE };
@@ -83,7 +83,7 @@ static void relay_kick(struct irq_work *work)
 		atomic_set(&kick->pending, 0);
 }
 
-for_rust(void, hypertrace_kick, u32 cpu)
+void hypertrace_kick(u32 cpu)
 {
 	struct kick *kick = per_cpu_ptr(&kicks, cpu);
 
@@ -91,12 +91,12 @@ for_rust(void, hypertrace_kick, u32 cpu)
 		irq_work_queue(&kick->relay);
 }
 
-for_rust(void, hypertrace_send_nmi, u32 cpu)
+void hypertrace_send_nmi(u32 cpu)
 {
 	apic->send_IPI_mask(cpumask_of(cpu), NMI_VECTOR);
 }
 
-for_rust(int, hypertrace_machine_register, const struct callback *callback)
+int hypertrace_machine_register(const struct callback *callback)
 {
 	int cpu;
 
@@ -125,7 +125,7 @@ static void do_nothing(void *data)
 {
 }
 
-for_rust(void, hypertrace_machine_unregister, void)
+void hypertrace_machine_unregister(void)
 {
 	int cpu;
 
@@ -143,7 +143,7 @@ for_rust(void, hypertrace_machine_unregister, void)
 	synchronize_rcu_tasks();
 }
 
-for_rust(u64, hypertrace_text_anchor, void)
+u64 hypertrace_text_anchor(void)
 {
 #ifdef CONFIG_PRINTK
 	return (unsigned long)_printk;
@@ -152,7 +152,7 @@ for_rust(u64, hypertrace_text_anchor, void)
 #endif
 }
 
-for_rust(int, hypertrace_base64, const u8 *bytes, int length, char *text)
+int hypertrace_base64(const u8 *bytes, int length, char *text)
 {
 	return base64_encode(bytes, length, text, true, BASE64_STD);
 }

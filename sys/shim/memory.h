@@ -2,18 +2,19 @@
 #include <linux/gfp.h>
 #include <linux/memcontrol.h>
 #include <linux/mm.h>
+#include <linux/uaccess.h>
 
-for_rust(u32, hypertrace_max_page_order, void)
+u32 hypertrace_max_page_order(void)
 {
 	return MAX_PAGE_ORDER;
 }
 
-for_rust(u64, hypertrace_total_memory, void)
+u64 hypertrace_total_memory(void)
 {
 	return (u64)totalram_pages() << PAGE_SHIFT;
 }
 
-for_rust(bool, hypertrace_has_memory_cgroup, void)
+bool hypertrace_has_memory_cgroup(void)
 {
 #ifdef CONFIG_MEMCG
 	guard(rcu)();
@@ -24,7 +25,7 @@ for_rust(bool, hypertrace_has_memory_cgroup, void)
 }
 
 /* Neither retry policy wakes the OOM killer. */
-for_rust(void *, hypertrace_alloc_block, u32 cpu, u32 order)
+void *hypertrace_alloc_block(u32 cpu, u32 order)
 {
 	gfp_t gfp = GFP_KERNEL | __GFP_NOWARN | (order ? __GFP_NORETRY : __GFP_RETRY_MAYFAIL);
 	struct page *page = NULL;
@@ -42,13 +43,13 @@ for_rust(void *, hypertrace_alloc_block, u32 cpu, u32 order)
 	return page ? page_address(page) : NULL;
 }
 
-for_rust(void, hypertrace_free_block, void *block, size_t size)
+void hypertrace_free_block(void *block, size_t size)
 {
 	for (size_t offset = 0; offset < size; offset += PAGE_SIZE)
 		__free_page(virt_to_page(block + offset));
 }
 
-for_rust(void, hypertrace_zero_block, void *block, size_t size)
+void hypertrace_zero_block(void *block, size_t size)
 {
 	for (size_t offset = 0; offset < size; offset += PAGE_SIZE) {
 		clear_page(block + offset);
@@ -56,17 +57,25 @@ for_rust(void, hypertrace_zero_block, void *block, size_t size)
 	}
 }
 
-for_rust(u64, hypertrace_physical_address, void *block)
+u64 hypertrace_physical_address(void *block)
 {
 	return __pa(block);
 }
 
-for_rust(int, hypertrace_map_block, struct vm_area_struct *vma, unsigned long address,
-	 void *block, size_t size)
+int hypertrace_map_block(struct vm_area_struct *vma, unsigned long address, void *block,
+			 size_t size)
 {
 	int error = 0;
 
 	for (size_t offset = 0; offset < size && !error; offset += PAGE_SIZE)
 		error = vm_insert_page(vma, address + offset, virt_to_page(block + offset));
 	return error;
+}
+
+/* copy_from_user() and then copy_to_user(), with one check of the address. */
+bool hypertrace_read_writable(void *to, void __user *from, size_t size)
+{
+	might_fault();
+	from = mask_user_address(from);
+	return !raw_copy_from_user(to, from, size) && !raw_copy_to_user(from, to, size);
 }

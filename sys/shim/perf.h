@@ -3,7 +3,7 @@
 #include <linux/hw_breakpoint.h>
 #include <linux/perf_event.h>
 
-for_rust(struct perf_event *, hypertrace_idle_event, u32 cpu, u32 type, u64 config, bool branches)
+struct perf_event *hypertrace_idle_event(u32 cpu, u32 type, u64 config, bool branches)
 {
 	struct perf_event_attr attr = {
 		.size = sizeof(attr),
@@ -20,13 +20,13 @@ for_rust(struct perf_event *, hypertrace_idle_event, u32 cpu, u32 type, u64 conf
 	return perf_event_create_kernel_counter(&attr, cpu, NULL, NULL, NULL);
 }
 
-for_rust(void, hypertrace_release_event, struct perf_event *event)
+void hypertrace_release_event(struct perf_event *event)
 {
 	perf_event_release_kernel(event);
 }
 
 /* perf exports no look-up, but any event leads to the bus on which each PMU has its name. */
-for_rust(int, hypertrace_pmu_type, struct perf_event *any, const char *name)
+int hypertrace_pmu_type(struct perf_event *any, const char *name)
 {
 	struct device *device;
 	int type;
@@ -92,7 +92,7 @@ static int lift_breakpoint(unsigned int cpu, struct hlist_node *node)
 	return 0;
 }
 
-for_rust(int, hypertrace_breakpoints_init, void)
+int hypertrace_breakpoints_init(void)
 {
 	breakpoint_hotplug_state = cpuhp_setup_state_multi(CPUHP_AP_ONLINE_DYN,
 							   "hypertrace/breakpoint:online",
@@ -100,13 +100,13 @@ for_rust(int, hypertrace_breakpoints_init, void)
 	return min(breakpoint_hotplug_state, 0);
 }
 
-for_rust(void, hypertrace_breakpoints_exit, void)
+void hypertrace_breakpoints_exit(void)
 {
 	cpuhp_remove_multi_state(breakpoint_hotplug_state);
 }
 
-for_rust(struct breakpoint *, hypertrace_breakpoint_add, const struct cpumask *cpus, u64 address,
-	 const struct callback *callback)
+struct breakpoint *hypertrace_breakpoint_add(const struct cpumask *cpus, u64 address,
+					     const struct callback *callback)
 {
 	struct breakpoint *breakpoint;
 	int error;
@@ -129,14 +129,14 @@ for_rust(struct breakpoint *, hypertrace_breakpoint_add, const struct cpumask *c
 	return breakpoint;
 }
 
-for_rust(void, hypertrace_breakpoint_remove, struct breakpoint *breakpoint)
+void hypertrace_breakpoint_remove(struct breakpoint *breakpoint)
 {
 	cpuhp_state_remove_instance(breakpoint_hotplug_state, &breakpoint->node);
 	kfree(breakpoint);
 }
 
 /* modify_user_hw_breakpoint() sleeps. With interrupts off, perf leaves this CPU's event alone. */
-for_rust(void, hypertrace_breakpoint_move, struct breakpoint *breakpoint, u64 address)
+void hypertrace_breakpoint_move(struct breakpoint *breakpoint, u64 address)
 {
 	struct perf_event *event = READ_ONCE(breakpoint->events[smp_processor_id()]);
 

@@ -35,8 +35,8 @@ static int on_timed_return(struct kretprobe_instance *instance, struct pt_regs *
 	return 0;
 }
 
-for_rust(struct probe *, hypertrace_probe_add, const char *symbol, u64 address, bool timed,
-	 const struct callback *callback)
+struct probe *hypertrace_probe_add(const char *symbol, u64 address, bool timed,
+				   const struct callback *callback)
 {
 	struct kprobe *kprobe;
 	struct probe *probe;
@@ -71,7 +71,7 @@ for_rust(struct probe *, hypertrace_probe_add, const char *symbol, u64 address, 
 	return probe;
 }
 
-for_rust(void, hypertrace_probe_remove, struct probe *probe)
+void hypertrace_probe_remove(struct probe *probe)
 {
 	if (probe->timed.handler) {
 		unregister_kretprobe(&probe->timed);

@@ -1,6 +1,7 @@
 /* SPDX-License-Identifier: GPL-2.0 */
 #include <linux/binfmts.h>
 #include <linux/capability.h>
+#include <linux/mmu_context.h>
 #include <linux/pid_namespace.h>
 #include <linux/sched/mm.h>
 #include <linux/sched/signal.h>
@@ -8,47 +9,45 @@
 #include <linux/security.h>
 #include <linux/tracepoint.h>
 #include <linux/uaccess.h>
-#include <asm/mmu_context.h>
 
-for_rust(bool, hypertrace_may_trace, void)
+bool hypertrace_may_trace(void)
 {
 	return perfmon_capable();
 }
 
-for_rust(bool, hypertrace_is_administrator, void)
+bool hypertrace_is_administrator(void)
 {
 	return capable(CAP_SYS_ADMIN);
 }
 
-for_rust(bool, hypertrace_locked_down, bool probes)
+bool hypertrace_locked_down(bool probes)
 {
 	return security_locked_down(probes ? LOCKDOWN_KPROBES : LOCKDOWN_PERF);
 }
 
-for_rust(bool, hypertrace_is_dying, void)
+bool hypertrace_is_dying(void)
 {
 	return fatal_signal_pending(current) || (current->flags & PF_EXITING);
 }
 
-for_rust(u32, hypertrace_pid_limit, void)
+u32 hypertrace_pid_limit(void)
 {
 	return PID_MAX_LIMIT;
 }
 
-for_rust(struct task_struct *, hypertrace_get_task, pid_t pid)
+struct task_struct *hypertrace_get_task(pid_t pid)
 {
 	guard(rcu)();
 	return get_pid_task(find_vpid(pid), PIDTYPE_PID);
 }
 
-for_rust(bool, hypertrace_may_signal, struct task_struct *task)
+bool hypertrace_may_signal(struct task_struct *task)
 {
 	guard(rcu)();
 	return kill_pid(task_pid(task), 0, 0) != -EPERM;
 }
 
-for_rust(void, hypertrace_for_each_thread, struct task_struct *task,
-	 const struct callback *callback)
+void hypertrace_for_each_thread(struct task_struct *task, const struct callback *callback)
 {
 	struct task_struct *thread;
 
@@ -57,22 +56,22 @@ for_rust(void, hypertrace_for_each_thread, struct task_struct *task,
 		call(callback, 0, thread->pid, 0);
 }
 
-for_rust(u32, hypertrace_current_id, struct pid_namespace *namespace, bool process)
+u32 hypertrace_current_id(struct pid_namespace *namespace, bool process)
 {
 	return __task_pid_nr_ns(current, process ? PIDTYPE_TGID : PIDTYPE_PID, namespace);
 }
 
-for_rust(void, hypertrace_current_name, char *name)
+void hypertrace_current_name(char *name)
 {
 	memcpy(name, current->comm, TASK_COMM_LEN);
 }
 
-for_rust(u64, hypertrace_current_page_table, void)
+u64 hypertrace_current_page_table(void)
 {
 	return current->mm ? __pa(current->mm->pgd) : 0;
 }
 
-for_rust(u64, hypertrace_user_return_address, u64 stack)
+u64 hypertrace_user_return_address(u64 stack)
 {
 	size_t size = user_64bit_mode(task_pt_regs(current)) ? sizeof(u64) : sizeof(u32);
 	u64 address = 0;
@@ -81,7 +80,7 @@ for_rust(u64, hypertrace_user_return_address, u64 stack)
 }
 
 /* Keeps the top-level page table, but not the memory, so that no other process gets its CR3. */
-for_rust(struct mm_struct *, hypertrace_grab_mm, struct task_struct *task, u64 *cr3)
+struct mm_struct *hypertrace_grab_mm(struct task_struct *task, u64 *cr3)
 {
 	struct mm_struct *mm = get_task_mm(task);
 
@@ -93,7 +92,7 @@ for_rust(struct mm_struct *, hypertrace_grab_mm, struct task_struct *task, u64 *
 	return mm;
 }
 
-for_rust(void, hypertrace_drop_mm, struct mm_struct *mm)
+void hypertrace_drop_mm(struct mm_struct *mm)
 {
 	mmdrop(mm);
 }
@@ -166,7 +165,7 @@ static void match_tracepoint(struct tracepoint *tracepoint, void *data)
 }
 #endif
 
-for_rust(bool, hypertrace_task_hooks_init, void)
+bool hypertrace_task_hooks_init(void)
 {
 #ifdef CONFIG_TRACEPOINTS
 	for_each_kernel_tracepoint(match_tracepoint, NULL);
@@ -177,7 +176,7 @@ for_rust(bool, hypertrace_task_hooks_init, void)
 	return true;
 }
 
-for_rust(void, hypertrace_task_hook_remove, u32 events, const struct callback *callback)
+void hypertrace_task_hook_remove(u32 events, const struct callback *callback)
 {
 	for (int i = 0; IS_ENABLED(CONFIG_TRACEPOINTS) && i < TASK_EVENTS; i++)
 		if (events & BIT(i))
@@ -189,7 +188,7 @@ for_rust(void, hypertrace_task_hook_remove, u32 events, const struct callback *c
 #endif
 }
 
-for_rust(int, hypertrace_task_hook_add, u32 events, int order, const struct callback *callback)
+int hypertrace_task_hook_add(u32 events, int order, const struct callback *callback)
 {
 	for (int i = 0; i < TASK_EVENTS; i++) {
 		int error = -EOPNOTSUPP;

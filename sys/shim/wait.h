@@ -14,7 +14,7 @@ static void on_ring(struct irq_work *work)
 	wake_up_all(&container_of(work, struct doorbell, work)->queue);
 }
 
-for_rust(struct doorbell *, hypertrace_doorbell_new, void)
+struct doorbell *hypertrace_doorbell_new(void)
 {
 	struct doorbell *doorbell = kzalloc_obj(*doorbell, GFP_KERNEL_ACCOUNT);
 
@@ -25,30 +25,29 @@ for_rust(struct doorbell *, hypertrace_doorbell_new, void)
 	return doorbell;
 }
 
-for_rust(void, hypertrace_doorbell_free, struct doorbell *doorbell)
+void hypertrace_doorbell_free(struct doorbell *doorbell)
 {
 	irq_work_sync(&doorbell->work);
 	kfree(doorbell);
 }
 
-for_rust(void, hypertrace_doorbell_ring, struct doorbell *doorbell)
+void hypertrace_doorbell_ring(struct doorbell *doorbell)
 {
 	irq_work_queue(&doorbell->work);
 }
 
-for_rust(void, hypertrace_doorbell_wake, struct doorbell *doorbell)
+void hypertrace_doorbell_wake(struct doorbell *doorbell)
 {
 	if (wq_has_sleeper(&doorbell->queue))
 		wake_up_all(&doorbell->queue);
 }
 
-for_rust(void, hypertrace_doorbell_poll, struct doorbell *doorbell, struct file *file,
-	 poll_table *table)
+void hypertrace_doorbell_poll(struct doorbell *doorbell, struct file *file, struct poll_table_struct *table)
 {
 	poll_wait(file, &doorbell->queue, table);
 }
 
-for_rust(int, hypertrace_doorbell_wait, struct doorbell *doorbell, const struct callback *blocked)
+int hypertrace_doorbell_wait(struct doorbell *doorbell, const struct callback *blocked)
 {
 	return wait_event_state(doorbell->queue, !call(blocked, 0, 0, 0),
 				(TASK_KILLABLE | TASK_FREEZABLE));
@@ -57,7 +56,7 @@ for_rust(int, hypertrace_doorbell_wait, struct doorbell *doorbell, const struct 
 /* Mainline does not export task_work_add(), and the rest of the module must load without it. */
 static typeof(task_work_add) *add_task_work;
 
-for_rust(bool, hypertrace_task_work_init, void)
+bool hypertrace_task_work_init(void)
 {
 #ifdef MODULE
 	add_task_work = symbol_get(task_work_add);
@@ -81,7 +80,7 @@ static void on_task_work(struct callback_head *head)
 	module_put(THIS_MODULE);
 }
 
-for_rust(bool, hypertrace_task_work_queue, struct task_work *work)
+bool hypertrace_task_work_queue(struct task_work *work)
 {
 	if (!add_task_work || (current->flags & PF_KTHREAD))
 		return false;
