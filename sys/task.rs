@@ -25,7 +25,7 @@ use super::{
 extern "C" {
     fn hypertrace_get_task(pid: Pid) -> *mut c_void;
     fn hypertrace_may_signal(task: *mut c_void) -> bool;
-    fn hypertrace_for_each_thread(task: *mut c_void, callback: *const c_void);
+    fn hypertrace_visit_threads(task: *mut c_void, callback: *const c_void);
     fn hypertrace_current_id(namespace: *mut c_void, process: bool) -> u32;
     fn hypertrace_grab_mm(task: *mut c_void, cr3: &mut u64) -> *mut c_void;
     fn hypertrace_drop_mm(mm: *mut c_void);
@@ -109,7 +109,7 @@ pub(crate) fn for_each_thread(task: &Task, f: impl Fn(u32)) {
         true
     });
     // SAFETY: The task is valid, and the callback is used only during the call.
-    unsafe { hypertrace_for_each_thread(task.as_ptr().cast(), callback.as_ptr()) }
+    unsafe { hypertrace_visit_threads(task.as_ptr().cast(), callback.as_ptr()) }
 }
 
 /// A process's top-level page table, which nothing else can be given while this lives.

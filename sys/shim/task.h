@@ -47,7 +47,7 @@ bool hypertrace_may_signal(struct task_struct *task)
 	return kill_pid(task_pid(task), 0, 0) != -EPERM;
 }
 
-void hypertrace_for_each_thread(struct task_struct *task, const struct callback *callback)
+void hypertrace_visit_threads(struct task_struct *task, const struct callback *callback)
 {
 	struct task_struct *thread;
 

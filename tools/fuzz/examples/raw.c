@@ -3,7 +3,7 @@
  * A fuzzer's cycle on nothing but the kernel's interface: trace a call for each of
  * a few inputs, and write the last raw trace to standard output.
  *
- *	cc -I uapi -o raw raw.c && ./raw >trace.pt
+ *	cc -I uapi raw.c && ./a.out >trace.pt
  *	hypertrace decode --raw trace.pt --show packets
  */
 #define _GNU_SOURCE
