@@ -8,4 +8,4 @@ build/demo/demo: tools/demo/demo.c
 
 demo: all build/demo/demo ## Trace a program in the virtual machine, and report its calls
 	cd build/demo && ../bin/hypertrace vm -- hypertrace record -o demo.data -- ./demo </dev/null
-	build/bin/hypertrace report build/demo/demo.data
+	build/bin/hypertrace report --sort calls --top 12 build/demo/demo.data

@@ -28,6 +28,8 @@ const KERNEL_OPTIONS: &[&str] = &[
     "console=ttyS0 loglevel=5 panic=-1 reboot=triple rootfstype=virtiofs root=host ro",
     // A busy host stalls virtual CPUs, which the kernel must not take for broken clocks or hangs.
     "tsc=reliable no_timer_check nosoftlockup nmi_watchdog=0 rcupdate.rcu_cpu_stall_timeout=300",
+    // This would sample memory accesses all the time.
+    "damon_stat.enabled=0",
     // The rest only shortens the boot.
     "cryptomgr.notests noresume 8250.nr_uarts=1 audit=0",
 ];
