@@ -10,6 +10,8 @@
 //! - The comment `.. expect: TEXT` says that the output of the block before it holds TEXT, and
 //!   `.. status: N` that its last command exits with N.
 
+mod install;
+
 use std::fs;
 use std::path::Path;
 
