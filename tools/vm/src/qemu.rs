@@ -30,6 +30,9 @@ const KERNEL_OPTIONS: &[&str] = &[
     "tsc=reliable no_timer_check nosoftlockup nmi_watchdog=0 rcupdate.rcu_cpu_stall_timeout=300",
     // This would sample memory accesses all the time.
     "damon_stat.enabled=0",
+    // QEMU does not see virtiofsd fill a page, and would run the code that was there before.
+    // Zeroing the page first makes it forget that.
+    "init_on_alloc=1",
     // The rest only shortens the boot.
     "cryptomgr.notests noresume 8250.nr_uarts=1 audit=0",
 ];
@@ -88,6 +91,13 @@ fn command_line(machine: &Machine) -> Result<OsString> {
         line.len()
     );
     Ok(line)
+}
+
+/// Without ACPI, the firmware tells the kernel of only one CPU in each socket.
+fn topology(machine: &Machine) -> String {
+    let has_acpi = !machine.append.iter().any(|w| w.contains("acpi=off"));
+    let sockets = if has_acpi { 1 } else { machine.cpus };
+    format!("{},sockets={sockets}", machine.cpus)
 }
 
 fn plugin_option(machine: &Machine, model: &Path) -> OsString {
@@ -153,7 +163,7 @@ impl Qemu {
             .arg("-object")
             .arg(format!("memory-backend-memfd,id=ram,size={memory}M"))
             .args(["-cpu", &machine.profile.qemu_cpu()])
-            .args(["-smp", &machine.cpus.to_string()]);
+            .args(["-smp", &topology(machine)]);
         if let Some(model) = &assets.model {
             qemu.arg("-plugin").arg(plugin_option(machine, model));
         }
