@@ -25,6 +25,10 @@
 #define LBR		HYPERTRACE_SESSION_LBR
 /* The CPU that comes and goes. */
 #define RESTLESS	1
+#define HOTPLUG_PERIOD	1000
+#define REPORT_PERIOD	50000
+/* Operations up to this weight make processes, sessions or perf events. */
+#define SLOW_WEIGHT	4
 
 /* The reference: all that a session's outcomes depend on. */
 struct session {
@@ -48,7 +52,9 @@ struct thread {
 
 static int shared, cpu_count;
 static bool finished;
-static unsigned long hotplugs;
+static unsigned long hotplugs, operations_done;
+/* A long run makes the slowest operations rarer by this factor, and still has more of them. */
+static unsigned int dilution;
 /* A fork copies every thread's descriptors for a moment, and so keeps a closed session alive. */
 static pthread_mutex_t forking = PTHREAD_MUTEX_INITIALIZER;
 static __thread struct thread *self;
@@ -355,15 +361,28 @@ static const struct {
 	OPERATION(shared, 100),
 };
 
+static unsigned int draw_operation(void)
+{
+	unsigned int draw = below(1000), i = 0;
+
+	while (draw >= operations[i].weight)
+		draw -= operations[i++].weight;
+	return i;
+}
+
 static void *run_thread(void *thread)
 {
 	self = thread;
 	begin_session(&self->own);
 	for (unsigned long done = 0; done < self->operations; done++) {
-		unsigned int draw = below(1000), i = 0;
+		unsigned long total = __atomic_add_fetch(&operations_done, 1, __ATOMIC_RELAXED);
+		unsigned int i;
 
-		while (draw >= operations[i].weight)
-			draw -= operations[i++].weight;
+		do
+			i = draw_operation();
+		while (operations[i].weight <= SLOW_WEIGHT && below(dilution));
+		if (total % REPORT_PERIOD == 0)
+			ksft_print_msg("%lu operations\n", total);
 		self->operation = operations[i].name;
 		operations[i].run(&self->own);
 		if (self->own.destroyed && !below(16))
@@ -376,12 +395,14 @@ static void *run_thread(void *thread)
 static void *run_hotplug(void *unused)
 {
 	while (!__atomic_load_n(&finished, __ATOMIC_RELAXED)) {
+		sleep_ms(100);
+		if (__atomic_load_n(&operations_done, __ATOMIC_RELAXED) <
+		    hotplugs * HOTPLUG_PERIOD * dilution)
+			continue;
 		set_online(RESTLESS, false);
 		sleep_ms(50);
 		set_online(RESTLESS, true);
 		hotplugs++;
-		for (int i = 0; i < 20 && !__atomic_load_n(&finished, __ATOMIC_RELAXED); i++)
-			sleep_ms(100);
 	}
 	return NULL;
 }
@@ -407,6 +428,7 @@ static void random_operations(unsigned int seed, unsigned long count)
 	unsigned long enables = 0;
 	pthread_t hotplug;
 
+	dilution = 1 + count / 100000;
 	shared = session_open();
 	must_equal(0, set_cpus(shared, 3));
 	must(!pthread_create(&hotplug, NULL, run_hotplug, NULL));
@@ -443,6 +465,8 @@ static void load_cycles(unsigned long count)
 		work_a(1000);
 		must_equal(0, module_unload("hypertrace_rs"));
 		must_equal(0, driver_load(""));
+		if (cycle % 20 == 19)
+			ksft_print_msg("%lu load cycles\n", cycle + 1);
 	}
 }
 

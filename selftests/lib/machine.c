@@ -225,22 +225,27 @@ int log_count(int mark, const char *text)
 	return count;
 }
 
+static int load(const char *path, const char *parameters)
+{
+	int fd = open(path, O_RDONLY), error = 0;
+
+	if (fd < 0 || syscall(SYS_finit_module, fd, parameters, 0))
+		error = errno;
+	close(fd);
+	return error;
+}
+
+/* Only guests unload the driver, and "hypertrace vm" tells them where it is. */
 int driver_load(const char *parameters)
 {
-	char command[128];
+	const char *path = getenv("HYPERTRACE_MODULE");
 
-	snprintf(command, sizeof(command), "modprobe hypertrace_rs %s", parameters);
-	return system(command) ? ENOEXEC : 0;
+	return path ? load(path, parameters) : ENOENT;
 }
 
 int module_load(const char *name)
 {
-	int fd = open(client_path(name), O_RDONLY), error = 0;
-
-	if (fd < 0 || syscall(SYS_finit_module, fd, "", 0))
-		error = errno;
-	close(fd);
-	return error;
+	return load(client_path(name), "");
 }
 
 int module_unload(const char *name)
