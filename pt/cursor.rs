@@ -46,38 +46,3 @@ impl Quarters {
         self.ends_between(tail, head) >= 3
     }
 }
-
-#[cfg(CONFIG_KUNIT = "y")]
-#[kernel::prelude::kunit_tests(hypertrace_cursor)]
-mod tests {
-    use super::*;
-
-    const SIZE: u64 = 0x4000;
-
-    /// Seeded pairs of a tail and a distance below [`SIZE`].
-    fn samples() -> impl Iterator<Item = (u64, u64)> {
-        let step = |state: &u64| Some(state.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1));
-        core::iter::successors(Some(1), step)
-            .map(|state| (state >> 24, (state >> 10) % SIZE))
-            .take(10_000)
-    }
-
-    #[test]
-    fn advance_recovers_any_distance_below_a_lap() {
-        for (head, distance) in samples() {
-            let moved = head.wrapping_add(distance);
-            assert_eq!(advance(head, moved % SIZE, SIZE), moved);
-        }
-    }
-
-    #[test]
-    fn limit_spares_the_tail_and_leaves_a_quarter_of_headroom() {
-        let quarters = Quarters::of(SIZE);
-        for (tail, distance) in samples() {
-            let (limit, head) = (quarters.limit(tail), tail.wrapping_add(distance));
-            assert!(limit <= tail.wrapping_add(SIZE));
-            let room = limit.saturating_sub(head);
-            assert_eq!(quarters.is_starved(tail, head), room <= SIZE / 4);
-        }
-    }
-}

@@ -19,6 +19,8 @@ mod output;
 mod regs;
 mod saved;
 mod status;
+#[cfg(CONFIG_KUNIT = "y")]
+mod tests;
 mod topa;
 mod tracer;
 

@@ -54,8 +54,9 @@ impl<T: Default> ThreadTable<T> {
     }
 
     fn find(&self, tid: u32) -> Option<&Entry<T>> {
+        // The idle task's id is that of a free entry.
         self.choices(tid)
-            .find(|entry| entry.tid.load(Relaxed) == tid)
+            .find(|entry| tid != 0 && entry.tid.load(Relaxed) == tid)
     }
 
     /// Returns the current thread's value, if it has one.
