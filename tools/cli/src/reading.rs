@@ -38,6 +38,7 @@ enum EngineChoice {
 #[derive(clap::Args)]
 pub struct Args {
     /// A recording by hypertrace or perf, or - for the standard input
+    #[arg(default_value = "hypertrace.data")]
     pub file: PathBuf,
 
     /// Only these threads, by id or name

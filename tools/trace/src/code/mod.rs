@@ -200,7 +200,7 @@ impl Code {
         Place {
             function: *function,
             is_entry: entry.is_some_and(|entry| entry.range.start == linked),
-            reach: (end - linked).min(range.end - address),
+            reach: (end - linked).min(range.end - address).max(1),
         }
     }
 

@@ -5,6 +5,7 @@
 use std::fs;
 use std::io;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
@@ -37,6 +38,8 @@ pub struct Module {
     source: Source,
     /// Why the file that is in use may be the wrong one.
     doubt: OnceLock<String>,
+    /// Whether a visitor has seen its code. The decoding threads may have looked further ahead.
+    shown: AtomicBool,
     /// The function that stands for all the code outside known functions.
     pub(super) rest: OnceLock<u32>,
 }
@@ -55,6 +58,7 @@ impl Module {
             path: path.to_owned(),
             source,
             doubt: OnceLock::new(),
+            shown: AtomicBool::new(false),
             rest: OnceLock::new(),
         }
     }
@@ -133,8 +137,18 @@ impl Module {
         }
     }
 
-    /// What was wrong with the file, if it has been looked for.
+    #[inline]
+    pub(crate) fn note_shown(&self) {
+        if !self.shown.load(Relaxed) {
+            self.shown.store(true, Relaxed);
+        }
+    }
+
+    /// What is wrong with the file, if that has mattered.
     pub(crate) fn problem(&self) -> Option<&str> {
+        if !self.shown.load(Relaxed) {
+            return None;
+        }
         match &self.source {
             Source::File(_, binary) => binary
                 .get()?
@@ -244,6 +258,7 @@ impl Function {
     }
 
     /// The module that holds the function.
+    #[inline]
     pub fn module(&self) -> &Module {
         &self.module
     }

@@ -240,7 +240,7 @@ impl<'t> Blocks<'t> {
             (End::Conditional, _) if is_local => hop.to[link] = to,
             // Hops that use no outcome must not form a cycle.
             (End::Jump, 1) | (End::Straight, 0)
-                if is_local && (next.address > block.address || next.end == End::Conditional) =>
+                if is_local && (next.address >= block.next() || next.end == End::Conditional) =>
             {
                 hop.to = [to; 2]
             }

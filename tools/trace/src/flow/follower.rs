@@ -362,7 +362,10 @@ impl<'t> Follower<'t> {
                     }
                     (branch, current, 1, address, self.signals.bits)
                 }
-                End::Jump | End::Call if self.cycle.is_endless(block.address) => {
+                // Every cycle has a backward branch, and no hop skips one that is in a cycle.
+                End::Jump | End::Call
+                    if block.target < block.next() && self.cycle.is_endless(block.address) =>
+                {
                     return self.lose(Cause::Mismatch, block.last_address());
                 }
                 End::Jump => (Branch::Jump, current, 1, block.target, block.bits),

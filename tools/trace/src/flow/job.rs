@@ -36,13 +36,12 @@ pub(crate) struct Batch<'t> {
 }
 
 impl<'t> Job<'t> {
-    /// Divides `stream` into jobs. Nothing is read yet.
+    /// Divides `stream` into jobs of `size` bytes. Nothing is read yet.
     pub fn split(
         trace: &'t Trace,
         stream: &'t Stream,
-        options: &Options,
+        size: usize,
     ) -> impl Iterator<Item = Self> + use<'t> {
-        let size = if options.blocks { 16 << 10 } else { 48 << 10 };
         stream.stretches.iter().flat_map(move |stretch| {
             (0..stretch.size().max(1)).step_by(size).map(move |start| {
                 let range = start..(start + size as u64).min(stretch.size());
@@ -63,7 +62,7 @@ impl<'t> Job<'t> {
 
     pub fn work(mut self, blocks: &mut Blocks, options: &Options) -> Batch<'t> {
         blocks.trim();
-        let mut steps = Vec::with_capacity(BATCH_STEPS);
+        let mut steps = Vec::with_capacity(self.size() as usize);
         if let Some(follower) = self.interrupted.take() {
             self.interrupted = self.follow(follower, blocks, &mut steps, None);
         } else if self.range.start == 0 {

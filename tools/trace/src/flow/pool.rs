@@ -98,8 +98,14 @@ impl<'t> Feed<'t> {
         options: Options<'static>,
         streams: usize,
     ) -> Self {
+        // Large jobs save on handing over, and small ones on memory.
+        let size = if options.blocks || streams > 4 {
+            16 << 10
+        } else {
+            64 << 10
+        };
         Self {
-            jobs: Box::new(Job::split(trace, stream, &options)),
+            jobs: Box::new(Job::split(trace, stream, size)),
             tickets: VecDeque::new(),
             ahead: (WAITING_BATCHES / streams).clamp(1, 4 * options.threads.get()),
             options,

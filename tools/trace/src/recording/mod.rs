@@ -11,6 +11,9 @@ mod samples;
 mod stream;
 mod tasks;
 
+use std::collections::BTreeSet;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 pub use input::{Cpu, Error, Image, Input};
 pub use packets::PacketAt;
 pub use samples::Sample;
@@ -52,6 +55,8 @@ pub struct Trace {
     /// The file, if it has samples with branches.
     sampled: Option<Bytes>,
     warnings: Vec<String>,
+    /// Whether a walk has missed the kernel's code.
+    pub(crate) lacks_kernel: AtomicBool,
 }
 
 impl Trace {
@@ -65,6 +70,7 @@ impl Trace {
             snapshots: Vec::new(),
             sampled: None,
             warnings: Vec::new(),
+            lacks_kernel: AtomicBool::new(false),
         }
     }
 
@@ -90,7 +96,7 @@ impl Trace {
 
     /// The CPUs that have Intel PT data, in order.
     pub fn cpus(&self) -> Vec<u32> {
-        let cpus: std::collections::BTreeSet<_> = self
+        let cpus: BTreeSet<_> = self
             .streams
             .iter()
             .filter_map(|stream| stream.cpu)
@@ -114,16 +120,19 @@ impl Trace {
 
     /// Names an address.
     pub fn locate(&self, view: View, address: u64) -> Location<'_> {
-        self.code.locate(view, address)
+        let location = self.code.locate(view, address);
+        location.module.note_shown();
+        location
     }
 
     /// What is wrong with the file, and with the binaries that decoding has needed so far.
     pub fn warnings(&self) -> Vec<String> {
         let binaries = self.code.files.iter().filter_map(|module| module.problem());
-        self.warnings
-            .iter()
-            .cloned()
-            .chain(binaries.map(str::to_owned))
-            .collect()
+        let kernel = self
+            .lacks_kernel
+            .load(Ordering::Relaxed)
+            .then_some("the recording lacks kernel code; perf saves it with `perf record --kcore`");
+        let missing = binaries.chain(kernel).map(str::to_owned);
+        self.warnings.iter().cloned().chain(missing).collect()
     }
 }

@@ -5,6 +5,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io;
+use std::sync::atomic::Ordering;
 
 use super::Visitor;
 use super::event::{Cause, Context, Event, Frame, Gap, Run, State};
@@ -228,10 +229,14 @@ impl<'a, 't> Stitcher<'a, 't> {
     #[inline(always)]
     fn step(&mut self, lane: &mut Lane<'t>, step: Step) -> io::Result<()> {
         let trace = self.trace;
-        let target = |address, function, is_entry| Target {
-            address,
-            function: trace.code.function(function),
-            is_entry,
+        let target = |address, function, is_entry| {
+            let function = trace.code.function(function);
+            function.module().note_shown();
+            Target {
+                address,
+                function,
+                is_entry,
+            }
         };
         match step {
             Step::Time(time) => self.pass_time(lane, time),
@@ -407,6 +412,12 @@ impl<'a, 't> Stitcher<'a, 't> {
         address: u64,
         bytes: u64,
     ) -> io::Result<()> {
+        if cause == Cause::MissingCode {
+            self.trace.locate(lane.view, address).module.note_shown();
+            self.trace
+                .lacks_kernel
+                .fetch_or(is_kernel(address), Ordering::Relaxed);
+        }
         let bytes = Some(bytes).filter(|&bytes| bytes != 0);
         let (was_running, same_thread) = (
             std::mem::take(&mut lane.running),

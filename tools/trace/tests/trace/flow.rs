@@ -220,6 +220,17 @@ fn an_endless_loop_that_the_packets_contradict_is_a_gap() {
 }
 
 #[test]
+fn the_last_address_is_missing_code() {
+    let packets: [&[u8]; 4] = [
+        b"\xcd\xff\xff\xff\xff\xff\xff\xff\xff\x06",
+        &at(TIP, 2),
+        &at(TIP, 6),
+        &[TIP_PGD],
+    ];
+    assert_eq!(follow(JUMPS, &packets, None).1, [Cause::MissingCode]);
+}
+
+#[test]
 fn libipt_works_around_an_erratum() {
     // SKD010: the FUP after an overflow may be missing, so that a TIP is the first address.
     let packets: [&[u8]; 4] = [&at(TIP, 2), OVF, &at(TIP, 6), &[TIP_PGD]];

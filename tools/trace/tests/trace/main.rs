@@ -3,6 +3,7 @@
 //! Decoding without a guest: simulated programs, damaged input and recordings from real processors.
 
 mod damage;
+mod findings;
 mod flow;
 mod real;
 mod simulator;
