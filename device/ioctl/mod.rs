@@ -64,82 +64,93 @@ requests! {
     lbr_support lbr_filter lbr_cpu lbr_dump
 }
 
-#[derive(Clone, Copy, PartialEq)]
-enum Direction {
-    In,
-    InOut,
+/// The directions of a request: whether its structure is copied back.
+const IN: bool = false;
+const IN_OUT: bool = true;
+
+/// Makes a function that serves the listed ioctls, each with its direction and its known flags.
+macro_rules! table {
+    (
+        $(#[$attribute:meta])* $visibility:vis fn $name:ident, else $otherwise:expr;
+        $($number:ident => $handler:path, $direction:ident, $flags:expr;)*
+    ) => {
+        $(#[$attribute])*
+        $visibility fn $name(file: &DeviceFile, command: u32, argument: UserPtr) -> Result {
+            match command ^ (uapi::TYPE << 8) {
+                $(uapi::$number => serve::<_, $direction, { $flags }>(file, argument, $handler),)*
+                _ => $otherwise(file, command, argument),
+            }
+        }
+    };
 }
 
-pub(super) fn dispatch(file: &DeviceFile, command: u32, argument: UserPtr) -> Result {
-    const FOLLOW_FLAGS: u32 = (uapi::FOLLOW_HOLD << 1) - 1;
+const FOLLOW_FLAGS: u32 = (uapi::FOLLOW_HOLD << 1) - 1;
 
-    macro_rules! table {
-        ($($number:ident => $handler:path, $direction:ident, $flags:expr;)*) => {
-            match command ^ (uapi::TYPE << 8) {
-                $(uapi::$number => serve(file, argument, Direction::$direction, $flags, $handler),)*
-                _ => Err(ENOTTY),
-            }
-        };
-    }
-    table! {
-        CMD_INFO => session::info, InOut, 0;
-        CMD_CPU_INFO => session::cpu_info, InOut, 0;
-        CMD_SESSION_INFO => session::describe, InOut, uapi::SESSION_INFO_NEXT;
-        CMD_SET_CPUS => session::set_cpus, In, 0;
-        CMD_PERSIST => session::persist, InOut, 0;
-        CMD_ATTACH => session::attach, In, 0;
-        CMD_DESTROY => session::destroy, In, 0;
-        CMD_FOLLOW => session::follow, In, FOLLOW_FLAGS;
-        CMD_RECORD_CRASH => session::record_crash, In, 0;
+table! {
+    /// A fuzzer's cycle comes first, because the kernel has no jump tables.
+    #[inline]
+    pub(super) fn dispatch, else dispatch_rest;
+    CMD_PT_PAUSE => pt::pause, IN_OUT, 0;
+    CMD_PT_RESUME => pt::resume, IN_OUT, uapi::PT_RESUME_RESET;
+}
 
-        CMD_TRIGGER_ADD => trigger::add, InOut, uapi::TRIGGER_HOLD;
-        CMD_TRIGGER_REMOVE => trigger::remove, InOut, 0;
-        CMD_NEXT_EVENT => trigger::next_event, InOut, 0;
-        CMD_RELEASE => trigger::release, In, 0;
+table! {
+    #[inline(never)]
+    fn dispatch_rest, else |_, _, _| Err(ENOTTY);
+    CMD_INFO => session::info, IN_OUT, 0;
+    CMD_CPU_INFO => session::cpu_info, IN_OUT, 0;
+    CMD_SESSION_INFO => session::describe, IN_OUT, uapi::SESSION_INFO_NEXT;
+    CMD_SET_CPUS => session::set_cpus, IN, 0;
+    CMD_PERSIST => session::persist, IN_OUT, 0;
+    CMD_ATTACH => session::attach, IN, 0;
+    CMD_DESTROY => session::destroy, IN, 0;
+    CMD_FOLLOW => session::follow, IN, FOLLOW_FLAGS;
+    CMD_RECORD_CRASH => session::record_crash, IN, 0;
 
-        CMD_PT_ENABLE => pt::enable, In, uapi::PT_ENABLE_PAUSED;
-        CMD_PT_DISABLE => pt::disable, In, 0;
-        CMD_PT_PAUSE => pt::pause, InOut, 0;
-        CMD_PT_RESUME => pt::resume, InOut, uapi::PT_RESUME_RESET;
-        CMD_PT_SIZE => pt::size, InOut, 0;
-        CMD_PT_FLUSH => pt::flush, In, 0;
-        CMD_PT_DUMP => pt::dump, In, 0;
-        CMD_PT_FILTER => pt::filter, InOut, uapi::PT_FILTER_KEEP;
-        CMD_PT_GET_FILTER => pt::get_filter, InOut, 0;
-        CMD_PT_MMAP => pt::mmap, InOut, 0;
-        CMD_PT_ADVANCE => pt::advance, In, 0;
+    CMD_TRIGGER_ADD => trigger::add, IN_OUT, uapi::TRIGGER_HOLD;
+    CMD_TRIGGER_REMOVE => trigger::remove, IN_OUT, 0;
+    CMD_NEXT_EVENT => trigger::next_event, IN_OUT, 0;
+    CMD_RELEASE => trigger::release, IN, 0;
 
-        CMD_LBR_IS_SUPPORTED => lbr::is_supported, InOut, 0;
-        CMD_LBR_ENABLE => lbr::enable, In, 0;
-        CMD_LBR_DISABLE => lbr::disable, In, 0;
-        CMD_LBR_FLUSH => lbr::flush, In, 0;
-        CMD_LBR_FILTER => lbr::filter, InOut, 0;
-        CMD_LBR_CHECK => lbr::check, InOut, 0;
-        CMD_LBR_SAVE => lbr::save, In, 0;
-        CMD_LBR_PRINT => lbr::print, In, 0;
-        CMD_LBR_DUMP => lbr::dump, InOut, uapi::LBR_DUMP_FATAL;
-        CMD_LBR_RESTORE => lbr::restore, In, 0;
-        CMD_LBR_RESTORE_BY_FILTER => lbr::restore_by_filter, In, 0;
-        CMD_LBR_VM_CONTROLS => lbr::vm_controls, InOut, 0;
-    }
+    CMD_PT_ENABLE => pt::enable, IN, uapi::PT_ENABLE_PAUSED;
+    CMD_PT_DISABLE => pt::disable, IN, 0;
+    CMD_PT_SIZE => pt::size, IN_OUT, 0;
+    CMD_PT_FLUSH => pt::flush, IN, 0;
+    CMD_PT_DUMP => pt::dump, IN, 0;
+    CMD_PT_FILTER => pt::filter, IN_OUT, uapi::PT_FILTER_KEEP;
+    CMD_PT_GET_FILTER => pt::get_filter, IN_OUT, 0;
+    CMD_PT_MMAP => pt::mmap, IN_OUT, 0;
+    CMD_PT_ADVANCE => pt::advance, IN, 0;
+
+    CMD_LBR_IS_SUPPORTED => lbr::is_supported, IN_OUT, 0;
+    CMD_LBR_ENABLE => lbr::enable, IN, 0;
+    CMD_LBR_DISABLE => lbr::disable, IN, 0;
+    CMD_LBR_FLUSH => lbr::flush, IN, 0;
+    CMD_LBR_FILTER => lbr::filter, IN_OUT, 0;
+    CMD_LBR_CHECK => lbr::check, IN_OUT, 0;
+    CMD_LBR_SAVE => lbr::save, IN, 0;
+    CMD_LBR_PRINT => lbr::print, IN, 0;
+    CMD_LBR_DUMP => lbr::dump, IN_OUT, uapi::LBR_DUMP_FATAL;
+    CMD_LBR_RESTORE => lbr::restore, IN, 0;
+    CMD_LBR_RESTORE_BY_FILTER => lbr::restore_by_filter, IN, 0;
+    CMD_LBR_VM_CONTROLS => lbr::vm_controls, IN_OUT, 0;
 }
 
 /// Copies a request in, handles it, and copies the answer or the refusal out.
 ///
 /// Not inlined, so that a small request does not pay for the stack frame of a large one.
 #[inline(never)]
-fn serve<T: Request>(
+fn serve<T: Request, const ANSWERS: bool, const FLAGS: u32>(
     file: &DeviceFile,
     argument: UserPtr,
-    direction: Direction,
-    flags: u32,
     handler: impl FnOnce(&DeviceFile, &mut T) -> Outcome,
 ) -> Result {
     let handle = || -> Outcome {
-        let request = match direction {
-            Direction::In => user::read::<T>(argument),
-            // Find out that the answer cannot be delivered while that still changes nothing.
-            Direction::InOut => user::read_writable::<T>(argument),
+        // Find out that an answer cannot be delivered while that still changes nothing.
+        let request = if ANSWERS {
+            user::read_writable::<T>(argument)
+        } else {
+            user::read::<T>(argument)
         };
         let mut request = request.map_err(|_| unreadable::<T>(argument))?;
         let header = *request.header();
@@ -147,13 +158,13 @@ fn serve<T: Request>(
             check_size(argument, header.size, size_of::<T>())?;
         }
         ensure!(
-            header.flags & !flags == 0,
+            header.flags & !FLAGS == 0,
             uapi::REASON_FLAGS,
-            header.flags & !flags
+            header.flags & !FLAGS
         );
 
         handler(file, &mut request)?;
-        if direction == Direction::InOut {
+        if ANSWERS {
             *request.header() = header;
             user::write(argument, &request)?;
         }

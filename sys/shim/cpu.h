@@ -5,13 +5,13 @@
 #include <asm/special_insns.h>
 #include <asm/tsc.h>
 
-u32 hypertrace_irq_save(unsigned long *flags)
+notrace u32 hypertrace_irq_save(unsigned long *flags)
 {
 	local_irq_save(*flags);
 	return smp_processor_id();
 }
 
-void hypertrace_irq_restore(unsigned long flags)
+notrace void hypertrace_irq_restore(unsigned long flags)
 {
 	local_irq_restore(flags);
 }
