@@ -197,9 +197,14 @@ impl Records {
         );
     }
 
-    /// Says that the thread is on the CPU as tracing begins.
-    pub fn running(&mut self, stamp: Stamp) {
+    /// Says that tracing begins with this thread on the CPU.
+    pub fn trace_start(&mut self, stamp: Stamp) {
         self.push_stamped(ITRACE_START, 0, stamp, &[&words(&[stamp.task()])]);
+    }
+
+    /// The same, for a thread that got the CPU before there were records of switches.
+    pub fn running(&mut self, stamp: Stamp) {
+        self.trace_start(stamp);
         self.push_stamped(SWITCH, 0, stamp, &[]);
     }
 

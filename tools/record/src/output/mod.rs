@@ -155,7 +155,11 @@ impl<'n> Output<'n> {
             } if pid != parent_pid => self.generated.forked(parent_pid, pid),
             Record::Name {
                 pid, exec: true, ..
-            } => self.generated.ended(pid, &mut self.records),
+            } => {
+                // A launched command is followed from here on, with no switch to announce it.
+                self.records.trace_start(entry.stamp());
+                self.generated.ended(pid, &mut self.records);
+            }
             Record::Exit { pid, tid } if pid == tid && proc::threads(pid).len() < 2 => {
                 self.generated.ended(pid, &mut self.records)
             }

@@ -5,7 +5,9 @@
 //! A trigger holds each process after an exec, and another in the loader whenever its libraries
 //! change. The names are then looked up afresh, before any of the new code can run.
 
+mod apply;
 mod armed;
+mod ranges;
 mod resolve;
 mod syntax;
 
@@ -13,8 +15,8 @@ use std::collections::HashSet;
 use std::ops::Range;
 use std::os::fd::AsFd;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
-use hypertrace_device::{Action, AddressRange, Event, On, PtConfig, RangeKind, Session, Trigger};
+use anyhow::{Context, Result, bail, ensure};
+use hypertrace_device::{Action, Event, PtConfig, RangeKind, Session, Trigger};
 use hypertrace_perfdata::read::Record;
 
 use crate::system::kallsyms::{KERNEL, Kallsyms};
@@ -22,6 +24,7 @@ use crate::system::launch::Child;
 use crate::system::{elf, proc};
 use crate::target::Subject;
 use armed::{Armed, Role};
+pub use ranges::too_many_ranges;
 use resolve::{Layout, Resolver};
 pub use syntax::Place;
 use syntax::{Meaning, Name};
@@ -385,116 +388,6 @@ impl<'s> Placer<'s> {
         Ok(Hit::Nothing)
     }
 
-    /// The code of every wish, the most important first.
-    fn code(&self) -> impl Iterator<Item = (usize, &Range<u64>)> {
-        let fixed = self
-            .wishes
-            .iter()
-            .enumerate()
-            .flat_map(|(index, wish)| wish.fixed.iter().map(move |code| (index, code)));
-        fixed.chain(
-            self.processes
-                .iter()
-                .flat_map(|process| &process.code)
-                .map(|(index, code)| (*index, code)),
-        )
-    }
-
-    fn apply(&mut self) -> Result<()> {
-        self.apply_ranges()?;
-        let wanted = self.triggers();
-        for (role, error) in self.armed.set(self.session, &wanted)? {
-            match role {
-                Role::Wish(index) => {
-                    self.shortage(anyhow!(error).context(self.wishes[index].place.to_string()))?
-                }
-                Role::Exec | Role::Loader if self.has_names() => self.note_once(format!(
-                    "libraries that are loaded later may be missed: {error}"
-                )),
-                _ => {}
-            }
-        }
-        Ok(())
-    }
-
-    fn triggers(&self) -> Vec<(Role, Trigger)> {
-        let own = |on| {
-            let mut trigger = Trigger::new(on, Action::Nothing);
-            trigger.hold = self.holds;
-            trigger
-        };
-        let mut wanted = Vec::new();
-        if self.has_names() || self.programs_to_watch > 0 {
-            wanted.push((Role::Exec, own(On::Exec)));
-        }
-        let signals =
-            self.wishes
-                .iter()
-                .enumerate()
-                .filter_map(|(index, wish)| match wish.place.meaning {
-                    Meaning::Signal(signal) => Some((index, On::Signal(signal))),
-                    Meaning::FatalSignal => Some((index, On::FatalSignal)),
-                    _ => None,
-                });
-        let entries = self.code().map(|(index, code)| match code.start >> 63 {
-            0 => (index, On::UserAddress(code.start)),
-            _ => (index, On::KernelAddress(code.start)),
-        });
-        for (index, on) in signals.chain(entries) {
-            if let Purpose::Trigger(mut trigger) = self.wishes[index].purpose {
-                trigger.on = on;
-                wanted.push((Role::Wish(index), trigger));
-            }
-        }
-        let hooks = |role, hook: fn(&Process) -> Option<u64>| {
-            self.processes
-                .iter()
-                .filter_map(hook)
-                .map(move |address| (role, own(On::UserAddress(address))))
-        };
-        wanted.extend(hooks(Role::Loader, |process| process.loader_hook));
-        wanted.extend(hooks(Role::Exit, |process| process.exit_hook));
-        // Forked processes have the same addresses.
-        let mut distinct = Vec::new();
-        for trigger in wanted {
-            if !distinct.contains(&trigger) {
-                distinct.push(trigger);
-            }
-        }
-        distinct
-    }
-
-    fn apply_ranges(&mut self) -> Result<()> {
-        let Some((mut config, most)) = self.setting.pt.clone() else {
-            return Ok(());
-        };
-        let ranges = self
-            .code()
-            .filter_map(|(index, code)| match self.wishes[index].purpose {
-                Purpose::Range(kind) => Some(AddressRange {
-                    first: code.start,
-                    last: code.end - 1,
-                    kind,
-                }),
-                Purpose::Trigger(_) => None,
-            });
-        let filters = self
-            .wishes
-            .iter()
-            .any(|wish| matches!(wish.purpose, Purpose::Range(RangeKind::Filter)));
-        let mut ranges = merged(ranges, filters);
-        if ranges.len() > most as usize {
-            self.shortage(too_many_ranges(ranges.len(), most))?;
-            ranges.truncate(most as usize);
-        }
-        if ranges != config.ranges {
-            config.ranges = ranges;
-            self.session.pt_filter_keeping(&config)?;
-            self.setting.pt = Some((config, most));
-        }
-        Ok(())
-    }
-
     /// Disarms everything, and fails if a name was never found.
     pub fn finish(&mut self) -> Result<()> {
         self.armed.set(self.session, &[])?;
@@ -510,91 +403,5 @@ impl<'s> Placer<'s> {
             );
         }
         Ok(())
-    }
-}
-
-pub fn too_many_ranges(needed: usize, most: u32) -> anyhow::Error {
-    anyhow!("the filters and stops need {needed} address ranges, and the processor has {most}")
-}
-
-/// Joins the ranges that touch, and keeps their order otherwise, with a filter first. With
-/// `filters`, the result has one even before any code is found, or everything would be traced.
-fn merged(ranges: impl Iterator<Item = AddressRange>, filters: bool) -> Vec<AddressRange> {
-    let mut merged: Vec<AddressRange> = Vec::new();
-    for mut range in ranges {
-        let mut position = merged.len();
-        while let Some(index) = merged.iter().position(|other| {
-            other.kind == range.kind
-                && other.first <= range.last.saturating_add(1)
-                && range.first <= other.last.saturating_add(1)
-        }) {
-            let other = merged.remove(index);
-            (range.first, range.last) = (range.first.min(other.first), range.last.max(other.last));
-            position = position.min(index);
-        }
-        merged.insert(position, range);
-    }
-    if filters {
-        let first = merged
-            .iter()
-            .position(|range| range.kind == RangeKind::Filter);
-        let nothing = AddressRange {
-            first: 0,
-            last: 0,
-            kind: RangeKind::Filter,
-        };
-        let filter = first.map_or(nothing, |index| merged.remove(index));
-        merged.insert(0, filter);
-    }
-    merged
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn merging_keeps_the_same_addresses_in_the_fewest_ranges() {
-        let mut random = fastrand::Rng::with_seed(2);
-        for _ in 0..2000 {
-            let mut range = |_| {
-                let (first, kind) = (
-                    random.u64(1..40),
-                    [RangeKind::Filter, RangeKind::Stop][random.usize(..2)],
-                );
-                AddressRange {
-                    first,
-                    last: first + random.u64(..6),
-                    kind,
-                }
-            };
-            let ranges: Vec<_> = (0..6).map(&mut range).collect();
-            let result = merged(ranges.iter().copied(), false);
-            let mut runs = 0;
-            for kind in [RangeKind::Filter, RangeKind::Stop] {
-                let has = |ranges: &[AddressRange], at| {
-                    ranges
-                        .iter()
-                        .any(|range| range.kind == kind && (range.first..=range.last).contains(&at))
-                };
-                assert!((0..50).all(|at| has(&ranges, at) == has(&result, at)));
-                runs += (1..50)
-                    .filter(|&at| has(&ranges, at) && !has(&ranges, at - 1))
-                    .count();
-            }
-            assert_eq!(result.len(), runs);
-        }
-    }
-
-    #[test]
-    fn a_filter_that_is_not_found_yet_traces_nothing() {
-        assert_eq!(
-            merged([].into_iter(), true),
-            [AddressRange {
-                first: 0,
-                last: 0,
-                kind: RangeKind::Filter
-            }]
-        );
     }
 }
