@@ -40,6 +40,9 @@ pub enum Command {
         /// The trace file. One that exists is renamed to FILE.old
         #[arg(short, long, value_name = "FILE", default_value = DEFAULT_OUTPUT)]
         output: PathBuf,
+        /// Keep the end of each trace, in which the kernel handles the crash
+        #[arg(long)]
+        whole: bool,
         #[command(flatten)]
         folder: FolderArg,
     },
@@ -99,9 +102,10 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Convert {
             logs,
             output,
+            whole,
             folder,
         } => {
-            let found = crash::convert(&logs, &folder.state, &output, &note)?;
+            let found = crash::convert(&logs, &folder.state, &output, whole, &note)?;
             let cpu = found
                 .cpu
                 .map(|cpu| format!(" on CPU {cpu}"))

@@ -17,7 +17,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use hypertrace_testing::{Scratch, checkout};
 use serde_json::Value;
 
-const PLUGIN: &str = "void plugin_leaf(void) {} void plugin_entry(void) { plugin_leaf(); plugin_leaf(); }";
+const PLUGIN: &str =
+    "void plugin_leaf(void) {} void plugin_entry(void) { plugin_leaf(); plugin_leaf(); }";
 
 /// `fails N COMMAND` expects that status. `ready` and `go` talk to `await()` in `work.c`.
 /// `recording FILE` waits until a recorder in the background has started.
@@ -42,7 +43,11 @@ struct Run<'s> {
 fn workbench() -> Scratch {
     let scratch = Scratch::new();
     let include = format!("-I{}", checkout().join("selftests").display());
-    scratch.compile("work", include_str!("work.c"), &[&include, "-fno-stack-protector", "-w"]);
+    scratch.compile(
+        "work",
+        include_str!("work.c"),
+        &[&include, "-fno-stack-protector", "-w"],
+    );
     scratch.compile("plugin.so", PLUGIN, &["-shared", "-fPIC", "-Wl,-Bsymbolic"]);
     scratch
 }
@@ -50,7 +55,10 @@ fn workbench() -> Scratch {
 /// Runs all the cases in one guest, and fails with the names of those that fail.
 fn run_cases(options: &[&str], cases: &[Case]) {
     let wanted = std::env::var("CASE").unwrap_or_default();
-    let cases: Vec<_> = cases.iter().filter(|case| case.0.contains(&wanted)).collect();
+    let cases: Vec<_> = cases
+        .iter()
+        .filter(|case| case.0.contains(&wanted))
+        .collect();
     if cases.is_empty() {
         return;
     }
@@ -58,12 +66,18 @@ fn run_cases(options: &[&str], cases: &[Case]) {
     let mut script = String::new();
     for Case(name, commands, _) in &cases {
         scratch.write(&format!("{name}.sh"), format!("{FUNCTIONS}{commands}"));
-        script += &format!("timeout -s KILL 300 sh -e {name}.sh >{name}.out 2>&1 && touch {name}.ok || true\n");
+        script += &format!(
+            "timeout -s KILL 300 sh -e {name}.sh >{name}.out 2>&1 && touch {name}.ok || true\n"
+        );
     }
     scratch.guest(options, &script);
     let fails = |Case(name, _, check): &&&Case| {
-        let run = Run { scratch: &scratch, output: scratch.read(&format!("{name}.out")) };
-        let passes = scratch.path(&format!("{name}.ok")).exists() && catch_unwind(AssertUnwindSafe(|| check(&run))).is_ok();
+        let run = Run {
+            scratch: &scratch,
+            output: scratch.read(&format!("{name}.out")),
+        };
+        let passes = scratch.path(&format!("{name}.ok")).exists()
+            && catch_unwind(AssertUnwindSafe(|| check(&run))).is_ok();
         if !passes {
             eprintln!("--- {name} failed; its output was:\n{}", run.output);
         }
@@ -84,20 +98,35 @@ impl Run<'_> {
     /// `hypertrace report` of `NAME.data`, which options may follow.
     fn report(&self, name: &str) -> Report {
         let (name, options) = name.split_once(' ').unwrap_or((name, ""));
-        Report(serde_json::from_str(&self.host(&format!("hypertrace report --json {name}.data {options}"))).unwrap())
+        Report(
+            serde_json::from_str(
+                &self.host(&format!("hypertrace report --json {name}.data {options}")),
+            )
+            .unwrap(),
+        )
     }
 
     /// The calls of `function` that stock perf finds in `NAME.data`, and its decoding errors.
     fn perf(&self, name: &str, function: &str) -> (usize, usize) {
-        let calls = self.host(&format!("perf script -i {name}.data --itrace=ce -F flags,ip,sym,addr"));
-        let is_call = |line: &&str| line.trim_start().starts_with("call") && line.ends_with(&format!(" {function}"));
-        (calls.lines().filter(is_call).count(), calls.matches("trace error").count())
+        let calls = self.host(&format!(
+            "perf script -i {name}.data --itrace=ce -F flags,ip,sym,addr"
+        ));
+        let is_call = |line: &&str| {
+            line.trim_start().starts_with("call") && line.ends_with(&format!(" {function}"))
+        };
+        (
+            calls.lines().filter(is_call).count(),
+            calls.matches("trace error").count(),
+        )
     }
 
     /// The JSON values in a file.
     fn json(&self, name: &str) -> Vec<Value> {
         let text = self.scratch.read(name);
-        serde_json::Deserializer::from_str(&text).into_iter().map(Result::unwrap).collect()
+        serde_json::Deserializer::from_str(&text)
+            .into_iter()
+            .map(Result::unwrap)
+            .collect()
     }
 
     /// The output has these texts, in this order.
@@ -105,7 +134,10 @@ impl Run<'_> {
     fn says(&self, texts: &[&str]) {
         let mut rest = &*self.output;
         for text in texts {
-            rest = rest.split_once(text).unwrap_or_else(|| panic!("{text:?} is missing")).1;
+            rest = rest
+                .split_once(text)
+                .unwrap_or_else(|| panic!("{text:?} is missing"))
+                .1;
         }
     }
 }
@@ -122,14 +154,24 @@ impl Report {
     }
 
     fn calls(&self, name: &str) -> u64 {
-        let named = self.list("functions").iter().filter(|function| function["name"] == name);
-        named.map(|function| function["calls"].as_u64().unwrap()).sum()
+        let named = self
+            .list("functions")
+            .iter()
+            .filter(|function| function["name"] == name);
+        named
+            .map(|function| function["calls"].as_u64().unwrap())
+            .sum()
     }
 
     /// The distinct values of a field, over the functions that ran instructions.
     fn distinct(&self, field: &str) -> Vec<&str> {
-        let ran = self.list("functions").iter().filter(|function| function["instructions"] != 0);
-        let mut values: Vec<_> = ran.map(|function| function[field].as_str().unwrap()).collect();
+        let ran = self
+            .list("functions")
+            .iter()
+            .filter(|function| function["instructions"] != 0);
+        let mut values: Vec<_> = ran
+            .map(|function| function[field].as_str().unwrap())
+            .collect();
         values.sort();
         values.dedup();
         values
@@ -138,13 +180,22 @@ impl Report {
     /// There is no gap, and these functions have these calls.
     #[track_caller]
     fn is_exact(&self, expected: &[(&str, u64)]) -> &Self {
-        assert_eq!(self.number("gaps"), 0, "{} {}", self.0["gap_causes"], self.0["warnings"]);
+        assert_eq!(
+            self.number("gaps"),
+            0,
+            "{} {}",
+            self.0["gap_causes"],
+            self.0["warnings"]
+        );
         self.has(expected)
     }
 
     #[track_caller]
     fn has(&self, expected: &[(&str, u64)]) -> &Self {
-        assert_eq!(Vec::from_iter(expected.iter().map(|&(name, _)| (name, self.calls(name)))), expected);
+        assert_eq!(
+            Vec::from_iter(expected.iter().map(|&(name, _)| (name, self.calls(name)))),
+            expected
+        );
         self
     }
 

@@ -189,8 +189,21 @@ static void filtered(long calls)
 
 static void ptwrite(long count)
 {
-	for (long i = 0; i < count; i++)
+	for (long i = 1; i <= count; i++)
 		asm volatile("ptwrite %0" : : "r"(0xfeed0000 + i));
+}
+
+/* A slow reader: copies its input at 1 MiB a second at most, after a slow start. */
+static void trickle(long unused)
+{
+	static char block[16384];
+	ssize_t size;
+
+	for (int i = 0; (size = read(0, block, sizeof(block))) > 0; i++) {
+		if (write(1, block, size) != size)
+			abort();
+		usleep(i < 4 ? 300000 : size);
+	}
 }
 
 static void on_signal(int signal) { repeat(tock, 3); }
@@ -224,7 +237,7 @@ int main(int argc, char **argv)
 		{ "clocks", clocks }, { "syscalls", syscalls }, { "ptwrite", ptwrite },
 		{ "signalled", signalled }, { "crash", crash }, { "ticks", ticks },
 		{ "spin", spin }, { "overflow", overflow }, { "late", late },
-		{ "filtered", filtered },
+		{ "filtered", filtered }, { "trickle", trickle },
 	};
 
 	self = argv[0];

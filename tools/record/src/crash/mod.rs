@@ -6,6 +6,7 @@
 //! the address of `_printk`. The log has that address too.
 
 mod log;
+mod trim;
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -17,6 +18,7 @@ use hypertrace_device::{
 use hypertrace_perfdata::extra::Extra;
 use hypertrace_perfdata::read::{Reader, Record};
 use hypertrace_perfdata::write::{Clock, Header, PtHeader, Records, Stamp};
+use hypertrace_trace::Symbolizer;
 
 use crate::lbr::Occasion;
 use crate::lbr::snapshot::{Raw, entry};
@@ -25,6 +27,7 @@ use crate::pt::buffers::NO_TASK;
 use crate::system::kallsyms::Kallsyms;
 use crate::system::{cpus, read_file};
 use log::{Crash, Fields};
+use trim::Ending;
 
 /// How many boots' code the folder keeps.
 const KEPT_KERNELS: usize = 4;
@@ -84,12 +87,16 @@ pub fn arm(
     {
         return Err(error.into());
     }
-    match (
-        pt,
-        session
-            .lbr_filter(LbrFilter::HIDE_USER)
-            .and_then(|_| session.lbr_enable()),
-    ) {
+    // The way from a fault to the oops takes more branches than there are records, but few calls
+    // that stay open.
+    let calls = LbrFilter::HIDE_USER
+        | LbrFilter::HIDE_CONDITIONAL
+        | LbrFilter::HIDE_DIRECT_JUMP
+        | LbrFilter::HIDE_RETURN;
+    let filtered = session
+        .lbr_filter(LbrFilter::HIDE_USER | LbrFilter::CALL_STACK)
+        .or_else(|_| session.lbr_filter(calls));
+    match (pt, filtered.and_then(|_| session.lbr_enable())) {
         (Err(_), Err(error)) => return Err(error.into()),
         (Err(error), _) => note(format!("recording LBR only: {error}")),
         (_, Err(error)) => note(format!("recording PT only: {error}")),
@@ -141,8 +148,9 @@ pub struct Converted {
     pub lbr_snapshots: usize,
 }
 
-/// Copies the code of a saved kernel.
-fn copy_kernel(path: &Path, header: &mut Header, records: &mut Records) -> Result<()> {
+/// Copies the code of a saved kernel, and gives its symbols.
+fn copy_kernel(path: &Path, header: &mut Header, records: &mut Records) -> Result<Symbolizer> {
+    let mut kallsyms = Vec::new();
     let bytes = read_file(path)?;
     for entry in Reader::new(&bytes)? {
         match entry?.1 {
@@ -153,13 +161,21 @@ fn copy_kernel(path: &Path, header: &mut Header, records: &mut Records) -> Resul
                 let range = code.start..code.start.saturating_add(code.size);
                 records.kernel_mapping(range, code.offset, &String::from_utf8_lossy(code.path));
             }
-            Record::Other { kind, misc, body } => Extra::parse(kind, misc, body)
-                .into_iter()
-                .for_each(|extra| records.extra(extra)),
+            Record::Other { kind, misc, body } => {
+                let Some(extra) = Extra::parse(kind, misc, body) else {
+                    continue;
+                };
+                if let Extra::Symbols { text, .. } = extra {
+                    kallsyms.extend(text);
+                }
+                records.extra(extra);
+            }
             _ => {}
         }
     }
-    Ok(())
+    let mut symbols = Symbolizer::new();
+    symbols.kernel(&String::from_utf8_lossy(&kallsyms));
+    Ok(symbols)
 }
 
 fn header(crash: &Crash, clock: Clock) -> Header {
@@ -191,10 +207,12 @@ fn header(crash: &Crash, clock: Clock) -> Header {
 }
 
 /// Writes the last crash in the files `logs` to `path`, with the kernel's code from `folder`.
+/// Unless it is to be `whole`, each trace ends before the kernel began to handle the crash.
 pub fn convert(
     logs: &[PathBuf],
     folder: &Path,
     path: &Path,
+    whole: bool,
     note: &dyn Fn(String),
 ) -> Result<Converted> {
     let text = logs
@@ -239,7 +257,7 @@ pub fn convert(
     let copied = kernel
         .context("none was saved")
         .and_then(|kernel| copy_kernel(&kernel, &mut header, &mut records));
-    if let Err(error) = copied {
+    if let Err(error) = &copied {
         note(format!(
             "the code of the kernel that crashed is missing from {}, so only packets will decode: {error:#}",
             folder.display()
@@ -247,7 +265,13 @@ pub fn convert(
     }
     let mut output = Output::create(path, header, false, note)?;
     output.records = records;
-    let converted = write(crash, clock, &mut output, note)?;
+    let converted = write(
+        crash,
+        clock,
+        copied.ok().filter(|_| !whole),
+        &mut output,
+        note,
+    )?;
     output.finish()?;
     Ok(converted)
 }
@@ -255,6 +279,7 @@ pub fn convert(
 fn write(
     crash: &Crash,
     clock: Clock,
+    trim_by: Option<Symbolizer>,
     output: &mut Output,
     note: &dyn Fn(String),
 ) -> Result<Converted> {
@@ -296,7 +321,7 @@ fn write(
     });
 
     for (&number, cpu) in &crash.cpus {
-        let pieces = cpu.pieces();
+        let mut pieces = cpu.pieces();
         let size: u64 = pieces.iter().map(|(_, bytes)| bytes.len() as u64).sum();
         let logged = cpu.pt.and_then(|pt| pt.number("bytes")).unwrap_or(size);
         if size < logged {
@@ -315,6 +340,16 @@ fn write(
                 .records
                 .thread(stamp, format!("cpu{number}").as_bytes());
             output.records.running(stamp);
+        }
+        if let (Some(kernel), Some(culprit), Some((_, last))) =
+            (&trim_by, converted.cpu, pieces.last_mut())
+        {
+            let ending = match cause {
+                _ if number != culprit => Ending::Bystander,
+                "oops" => Ending::Fault,
+                _ => Ending::Panic,
+            };
+            ending.trim(last, kernel)?;
         }
         for (offset, bytes) in pieces {
             output.trace(number, offset, tsc, [&bytes, &[]])?;
