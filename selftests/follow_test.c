@@ -236,6 +236,27 @@ TEST_F(lbr, records_travel_with_the_thread)
 	EXPECT_EQ(ARRAY_SIZE(expected), found);
 }
 
+static void work_and_start_a_thread(void)
+{
+	work_a(100);
+	run_in_thread(smash_stack);
+}
+
+TEST_F(lbr, a_new_thread_has_no_past)
+{
+	struct target target = target_create(work_and_start_a_thread);
+	struct hypertrace_lbr_snapshot snapshot;
+
+	ASSERT_OK(follow(self->fd, PROCESS, target.pid, 0));
+	lbr_start(self->fd, USER_INDIRECT_CALLS);
+	EXPECT_EQ(SIGSEGV, WTERMSIG(target_run(target)));
+	snapshot = lbr_dump(self->fd, ALL_CPUS, HYPERTRACE_LBR_DUMP_FATAL);
+	ASSERT_GT(snapshot.count, 0);
+	EXPECT_EQ(ADDRESS(smash_stack), snapshot.records[0].to);
+	for (__u32 i = 0; i < snapshot.count; i++)
+		EXPECT_GE(snapshot.records[i].to - ADDRESS(work_a), LANE_SIZE);
+}
+
 static void work_and_sleep(void)
 {
 	work_a(100);
