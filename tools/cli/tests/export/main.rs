@@ -6,7 +6,7 @@ mod coverage;
 mod stacks;
 mod timeline;
 
-use hypertrace_testing::Scratch;
+use hypertrace_testing::{Scratch, checkout};
 
 /// The calls of `fib(10)`.
 const FIB_CALLS: usize = 177;
@@ -72,13 +72,17 @@ fn check_any_thread_count(scratch: &Scratch) {
 fn every_format() {
     let scratch = Scratch::new();
     scratch.compile("program", include_str!("program.c"), &["-O0", "-pthread"]);
+    let include = format!("-I{}", checkout().join("selftests").display());
+    scratch.compile("marks", include_str!("marks.c"), &["-O0", &include]);
     scratch.guest(
-        &["--no-module"],
+        &["--cpus", "1"],
         "echo 2 >/proc/sys/kernel/kptr_restrict
-        perf record -q --no-bpf-event --no-buildid -o timed -e intel_pt//u ./program
+        hypertrace record -o timed -- ./program
+        hypertrace record -o marked --ptwrite -- ./marks
         perf record -q --no-bpf-event --no-buildid -o timeless --per-thread -e intel_pt/tsc=0/u ./program",
     );
     timeline::check(&scratch);
+    timeline::check_instants(&scratch);
     stacks::check(&scratch);
     coverage::check_lcov(&scratch);
     coverage::check_drcov(&scratch);

@@ -166,3 +166,23 @@ pub fn check(scratch: &Scratch) {
             .all(|(.., instructions)| *instructions > 5)
     );
 }
+
+pub fn check_instants(scratch: &Scratch) {
+    scratch.host("hypertrace export marked --format perfetto -o out.json");
+    let file: Value = serde_json::from_str(&scratch.read("out.json")).unwrap();
+    let instants = file["traceEvents"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|event| event["ph"] == "i");
+    let names: Vec<_> = instants
+        .map(|event| event["name"].as_str().unwrap())
+        .collect();
+    assert!(
+        matches!(names[..], ["ptwrite 0x2a", gap] if gap.starts_with("gap: overflow")),
+        "{names:?}"
+    );
+
+    let warning = scratch.host("hypertrace export marked --format folded -o out.txt 2>&1");
+    assert!(warning.contains("gaps in the trace"), "{warning}");
+}

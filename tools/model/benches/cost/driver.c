@@ -22,7 +22,7 @@
 #include "hypertrace.h"
 #include "model.h"
 
-#define TRIES		3000
+#define TRIES		500
 #define PAGE		4096
 #define REQUEST(type, ...) (&(struct type){ .header.size = sizeof(struct type), __VA_ARGS__ })
 #define MUST(call)	must(call, #call)

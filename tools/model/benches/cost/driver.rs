@@ -10,15 +10,17 @@ use crate::{Target, heading, row};
 /// Stopping and starting, the top-of-stack index, and three registers for each of 32 records.
 const LEAST_LBR_ACCESSES: f64 = 2.0 + 1.0 + 3.0 * 32.0;
 
+/// A figure differs by a few instructions from one process to the next, so each has several.
 /// perf's switch comes last, since it leaves hooks in the scheduler for a while.
 const SCRIPT: &str = "
     mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing
+    measure() { for run in 1 2 3 4 5 6 7 8; do ./driver $@; done; }
     rmmod hypertrace_rs
-    ./driver syscall bare-syscall
-    ./driver switch bare-switch
+    measure syscall bare-syscall
+    measure switch bare-switch
     modprobe hypertrace_rs
     for work in syscall switch cr3-switch follow-switch perf-switch \
-        empty-cycle perf-cycle our-cycle lbr-save; do ./driver $work; done
+        empty-cycle perf-cycle our-cycle lbr-save; do measure $work; done
     echo 2 >/proc/sys/kernel/kptr_restrict
     taskset -p 1 $$ >/dev/null
     for try in 1 2 3; do
