@@ -2,8 +2,8 @@
 //! The model's cost, as the CPU time that QEMU takes for the same work with and without it.
 
 use std::fs;
-use std::io::{BufRead, BufReader, Write};
-use std::process::Stdio;
+use std::io::{BufRead, BufReader, Lines, Write};
+use std::process::{Child, ChildStdout, Stdio};
 
 use hypertrace_testing::{Scratch, cache};
 
@@ -45,30 +45,34 @@ fn cpu_time(pid: &str) -> f64 {
     times.sum()
 }
 
-/// The least time of each piece of work, in a shell that `prefix` starts in a guest.
-fn measure(scratch: &Scratch, options: &[&str], prefix: &str) -> [f64; WORK.len()] {
-    let shell = format!("{prefix} /usr/bin/env PATH=\"$PATH\" /bin/sh");
-    let mut command = scratch.hypertrace(&["vm", "--cpus", "1", "--no-module"]);
-    command.args(options).args(["--", "sh", "-ec", &shell]);
-    let mut guest = command
-        .stdin(Stdio::piped())
-        .stdout(Stdio::piped())
-        .spawn()
-        .unwrap();
-    let (mut input, output) = (guest.stdin.take().unwrap(), guest.stdout.take().unwrap());
-    let (mut lines, pid) = (BufReader::new(output).lines(), guest.id().to_string());
-    let times = WORK.map(|(_, work)| {
-        let once = |_| {
-            let before = cpu_time(&pid);
-            writeln!(input, "{work}; echo $?").unwrap();
-            assert_eq!(lines.next().expect("the guest ended").unwrap(), "0");
-            cpu_time(&pid) - before
-        };
-        (0..TRIES).map(once).fold(f64::INFINITY, f64::min)
-    });
-    drop(input);
-    assert!(guest.wait().unwrap().success());
-    times
+/// A shell in a guest.
+struct Shell {
+    guest: Child,
+    lines: Lines<BufReader<ChildStdout>>,
+}
+
+impl Shell {
+    /// `prefix` is the command that starts the shell.
+    fn start(scratch: &Scratch, options: &[&str], prefix: &str) -> Self {
+        let shell = format!("{prefix} /usr/bin/env PATH=\"$PATH\" /bin/sh");
+        let mut command = scratch.hypertrace(&["vm", "--cpus", "1", "--no-module"]);
+        command.args(options).args(["--", "sh", "-ec", &shell]);
+        let mut guest = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()
+            .unwrap();
+        let lines = BufReader::new(guest.stdout.take().unwrap()).lines();
+        Self { guest, lines }
+    }
+
+    fn time(&mut self, work: &str) -> f64 {
+        let pid = self.guest.id().to_string();
+        let before = cpu_time(&pid);
+        writeln!(self.guest.stdin.as_ref().unwrap(), "{work}; echo $?").unwrap();
+        assert_eq!(self.lines.next().expect("the guest ended").unwrap(), "0");
+        cpu_time(&pid) - before
+    }
 }
 
 pub fn run() {
@@ -77,17 +81,32 @@ pub fn run() {
         "input",
         &fs::read(cache().join("root/usr/bin/perf")).unwrap()[..2 << 20],
     );
-    let plain = measure(&scratch, &["--no-model"], "");
+    let mut shells = [(&["--no-model"][..], ""), (&[], ""), (&[], PERF)]
+        .map(|(options, prefix)| Shell::start(&scratch, options, prefix));
     heading("The model, in milliseconds of host CPU time", "QEMU");
-    for (state, prefix, target) in [("tracing off", "", 1.3), ("tracing on", PERF, 3.0)] {
-        let modelled = measure(&scratch, &[], prefix);
-        for (n, (name, _)) in WORK.iter().enumerate() {
-            row(
-                &format!("{name}, {state}"),
-                modelled[n],
-                plain[n],
-                Target::Ratio(target),
-            );
+    for (name, work) in WORK {
+        // The guests take turns, so that a change in the host's load affects them alike.
+        let mut least = [f64::INFINITY; 3];
+        for _ in 0..TRIES {
+            for (least, shell) in least.iter_mut().zip(&mut shells) {
+                *least = least.min(shell.time(work));
+            }
         }
+        let [plain, off, on] = least;
+        row(
+            &format!("{name}, tracing off"),
+            off,
+            plain,
+            Target::Ratio(1.3),
+        );
+        row(
+            &format!("{name}, tracing on"),
+            on,
+            plain,
+            Target::Ratio(3.0),
+        );
+    }
+    for mut shell in shells {
+        assert!(shell.guest.wait().unwrap().success());
     }
 }
