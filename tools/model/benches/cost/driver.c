@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: GPL-2.0-or-later
 /*
- * Counts what tracing costs the guest, and prints "name value" lines. It needs two CPUs.
+ * Counts what tracing costs the guest, and prints "name value" lines.
  *
  * Each figure is the least of many tries, which leaves out the timer's interrupts.
  */
@@ -257,15 +257,10 @@ static void measure_our_cycle(const char *name)
 	       least_hits("kmem/mm_page_alloc", our_cycle));
 }
 
-static __u64 on_both(enum model_counter counter)
-{
-	return model_count(0, counter) + model_count(1, counter);
-}
-
 /* The timer's work depends on how long the host takes, not on the trace. */
 static __u64 kernel_work(void)
 {
-	return on_both(MODEL_KERNEL_INSTRUCTIONS) - on_both(MODEL_TIMER_INSTRUCTIONS);
+	return model_count(0, MODEL_KERNEL_INSTRUCTIONS) - model_count(0, MODEL_TIMER_INSTRUCTIONS);
 }
 
 /* The program to record. It makes trace with indirect calls, and prints the cost per MiB. */
@@ -274,15 +269,14 @@ static void measure_stream(const char *name)
 	__u64 kernel, bytes;
 	void (*callee)(void) = nothing;
 
-	pin(1);
 	kernel = kernel_work();
-	bytes = on_both(MODEL_TRACE_BYTES);
-	for (long i = 0; i < 20000000; i++) {
+	bytes = model_count(0, MODEL_TRACE_BYTES);
+	for (long i = 0; i < 10000000; i++) {
 		asm volatile("" : "+r"(callee));
 		callee();
 	}
 	kernel = kernel_work() - kernel;
-	bytes = on_both(MODEL_TRACE_BYTES) - bytes;
+	bytes = model_count(0, MODEL_TRACE_BYTES) - bytes;
 	if (bytes < 1 << 24)
 		errx(1, "only %llu bytes were traced", bytes);
 	printf("%s.instructions %llu\n", name, (kernel << 20) / bytes);

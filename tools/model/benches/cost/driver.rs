@@ -20,11 +20,13 @@ const SCRIPT: &str = "
     measure switch bare-switch
     modprobe hypertrace_rs
     for work in syscall switch cr3-switch follow-switch perf-switch \
-        empty-cycle perf-cycle our-cycle lbr-save; do measure $work; done
+        empty-cycle perf-cycle our-cycle lbr-save; do measure $work; done";
+
+/// For one CPU. With more, most of the count is spinning while the host runs something else.
+const STREAM_SCRIPT: &str = "
     echo 2 >/proc/sys/kernel/kptr_restrict
-    taskset -p 1 $$ >/dev/null
-    for try in 1 2 3; do
-        hypertrace record -o /dev/null --buffer 4M -- ./driver stream our-stream
+    for run in 1 2 3 4 5; do
+        hypertrace record -q -o /dev/null --buffer 4M -- ./driver stream our-stream
         perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid \
             -e intel_pt//u ./driver stream perf-stream
     done";
@@ -42,12 +44,12 @@ pub fn run() {
     let options = [
         "--cpu",
         "skylake",
-        "--cpus",
-        "2",
         "--append",
         "damon_stat.enabled=0",
+        "--cpus",
     ];
-    let output = scratch.guest(&options, SCRIPT);
+    let run = |cpus, script| scratch.guest(&[&options[..], &[cpus]].concat(), script);
+    let output = run("2", SCRIPT) + &run("1", STREAM_SCRIPT);
     let mut figures = HashMap::new();
     for (name, value) in output.lines().filter_map(|line| line.split_once(' ')) {
         let least = figures.entry(name).or_insert(f64::INFINITY);
