@@ -30,7 +30,7 @@ debug-kernel: selftests-programs ## Build the kernel with sanitizers, and the mo
 test-selftests: tools selftests debug-kernel ## Run the kselftests on each kernel and processor
 	@scripts/run-selftests $(GUESTS)
 
-stress: tools selftests debug-kernel ## Run a million random operations, and then on 72 CPUs
+stress: tools selftests debug-kernel ## Run the long tests: 72 CPUs, a million operations
 	@scripts/run-selftests stress
 
 patch: bootstrap ## Write the patches that add the driver to Linux, in build/patch

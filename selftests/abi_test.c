@@ -144,6 +144,8 @@ TEST_F(abi, reserved_fields)
 
 	for (size_t i = 0; i < ARRAY_SIZE(table); i++) {
 		memset(&big, 0, sizeof(big));
+		if (table[i].number == HYPERTRACE_SET_CPUS)
+			((struct hypertrace_set_cpus *)&big)->cpus_size = 1;
 		big.bytes[table[i].offset + 3] = 0x80;
 		EXPECT_REFUSED(EINVAL, FIELD, request(self->fd, table[i].number, &big, table[i].size))
 			TH_LOG("row %zu", i);
