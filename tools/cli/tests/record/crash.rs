@@ -27,7 +27,7 @@ fn last_functions(scratch: &Scratch) -> Vec<String> {
         Some(
             line.split_whitespace()
                 .nth(3)?
-                .split_once('+')?
+                .split_once(['.', '+'])?
                 .0
                 .to_owned(),
         )
