@@ -27,7 +27,7 @@
 #define REQUEST(type, ...) (&(struct type){ .header.size = sizeof(struct type), __VA_ARGS__ })
 #define MUST(call)	must(call, #call)
 
-static int device, there[2], back[2];
+static int device;
 static struct perf_event_mmap_page *perf_page;
 
 static long must(long result, const char *call)
@@ -181,25 +181,21 @@ static void one_syscall(void)
 
 static void round_trip(void)
 {
-	char ball = 0;
-
-	MUST(write(there[1], &ball, 1));
-	MUST(read(back[0], &ball, 1));
+	sched_yield();
 }
 
-/* Under SCHED_FIFO a round trip is exactly two switches, by the same path each time. */
+/*
+ * Under SCHED_FIFO a yield is exactly two switches. Sleeping instead would bring in the
+ * scheduler's load averages, whose work depends on the time.
+ */
 static void measure_switches(const char *name, void (*start)(void))
 {
-	char ball;
 	pid_t partner;
 
 	MUST(sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ .sched_priority = 1 }));
-	MUST(pipe(there) | pipe(back));
 	partner = MUST(fork());
-	while (!partner) {
-		MUST(read(there[0], &ball, 1));
-		MUST(write(back[1], &ball, 1));
-	}
+	while (!partner)
+		sched_yield();
 	start();
 	printf("%s.instructions %llu\n", name, least(MODEL_KERNEL_INSTRUCTIONS, round_trip));
 	kill(partner, SIGKILL);

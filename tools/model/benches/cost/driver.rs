@@ -14,7 +14,7 @@ const LEAST_LBR_ACCESSES: f64 = 2.0 + 1.0 + 3.0 * 32.0;
 /// perf's switch comes last, since it leaves hooks in the scheduler for a while.
 const SCRIPT: &str = "
     mountpoint -q /sys/kernel/tracing || mount -t tracefs none /sys/kernel/tracing
-    measure() { for run in 1 2 3 4 5 6 7 8; do ./driver $@; done; }
+    measure() { for run in 1 2 3; do ./driver $@; done; }
     rmmod hypertrace_rs
     measure syscall bare-syscall
     measure switch bare-switch
