@@ -4,7 +4,6 @@ SELFTESTS ?= ../..
 
 TEST_GEN_PROGS := $(patsubst %.c,%,$(wildcard *_test.c)) abi_test_32
 TEST_GEN_PROGS_EXTENDED := worker $(patsubst %.c,%,$(wildcard *_alone.c stress.c))
-TEST_FILES := run
 
 CFLAGS += -Wall -Wextra -Wno-unused-parameter -Wno-sign-compare -Wno-missing-field-initializers
 CFLAGS += -O1 -fno-pie -D_FILE_OFFSET_BITS=64 $(KHDR_INCLUDES)

@@ -7,7 +7,8 @@ SESSION_FIXTURE(abi, NEEDS_NOTHING)
 SESSION_FIXTURE(pt, NEEDS_PT)
 
 #define for_each_command(command) \
-	for (const struct command *command = commands; command < commands + command_count; command++)
+	for (const struct command *command = commands; command < commands + command_count; \
+	     command++)
 
 static union {
 	struct hypertrace_header header;
@@ -147,7 +148,8 @@ TEST_F(abi, reserved_fields)
 		if (table[i].number == HYPERTRACE_SET_CPUS)
 			((struct hypertrace_set_cpus *)&big)->cpus_size = 1;
 		big.bytes[table[i].offset + 3] = 0x80;
-		EXPECT_REFUSED(EINVAL, FIELD, request(self->fd, table[i].number, &big, table[i].size))
+		EXPECT_REFUSED(EINVAL, FIELD,
+			       request(self->fd, table[i].number, &big, table[i].size))
 			TH_LOG("row %zu", i);
 		EXPECT_EQ(table[i].offset, refusal.detail);
 	}

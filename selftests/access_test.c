@@ -130,7 +130,8 @@ TEST_F(pt, offsets_lead_only_to_ones_own_buffers)
 	pt_start(other, own_filter(STOP, 0));
 	theirs = pt_layout(other, 1);
 	pt_start(self->fd, own_filter(STOP, 0));
-	EXPECT_EQ(MAP_FAILED, mmap(NULL, 4096, PROT_READ, MAP_SHARED, self->fd, theirs.buffer_offset));
+	EXPECT_EQ(MAP_FAILED,
+		  mmap(NULL, 4096, PROT_READ, MAP_SHARED, self->fd, theirs.buffer_offset));
 	status = pt_map_status(self->fd, 0);
 	EXPECT_TRUE(is_zero(&status[1], sizeof(*status)));
 }

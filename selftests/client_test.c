@@ -63,12 +63,14 @@ TEST_F(lbr, print_and_restore)
 		char address[20];
 
 		EXPECT_OK(client_in(context, CLIENT_LBR_PRINT, 0).result);
-		snprintf(address, sizeof(address), "%llx", lbr_dump(self->fd, 0, 0).records[0].from);
+		snprintf(address, sizeof(address), "%llx",
+			 lbr_dump(self->fd, 0, 0).records[0].from);
 		EXPECT_GE(log_count(mark, address), 1);
 
 		EXPECT_OK(client_in(context, CLIENT_LBR_RESTORE_BY_FILTER,
 				    HYPERTRACE_LBR_HIDE_KERNEL).result);
-		EXPECT_EQ(-EINVAL, client_in(context, CLIENT_LBR_RESTORE_BY_FILTER, 1 << 10).result);
+		EXPECT_EQ(-EINVAL,
+			  client_in(context, CLIENT_LBR_RESTORE_BY_FILTER, 1 << 10).result);
 		snapshot = client_in(context, CLIENT_LBR_SAVE, 0).snapshot;
 		EXPECT_EQ(HYPERTRACE_LBR_HIDE_KERNEL, snapshot.filter);
 		EXPECT_GT((__s64)snapshot.records[0].from, 0);

@@ -102,7 +102,8 @@ static void try_each_fault(const struct fault *fault, struct scenario scenario)
 
 		after = session_info(fd);
 		if (outcome && !(fired && fault->is_its_error(outcome))) {
-			fprintf(stderr, "# %s, fault %d: outcome %d\n", scenario.name, nth, outcome);
+			fprintf(stderr, "# %s, fault %d: outcome %d\n", scenario.name, nth,
+				outcome);
 			abort();
 		}
 		/* The answer may be all that failed, after the work was done. */
@@ -279,7 +280,8 @@ static void record_lbr(int fd)
 
 static int save_and_filter(int fd)
 {
-	return lbr_request(fd, HYPERTRACE_LBR_SAVE, 1, 0) ?: lbr_filter(fd, HYPERTRACE_LBR_HIDE_USER);
+	return lbr_request(fd, HYPERTRACE_LBR_SAVE, 1, 0) ?:
+	       lbr_filter(fd, HYPERTRACE_LBR_HIDE_USER);
 }
 
 static void check_lbr_filter(int fd, bool done)

@@ -205,7 +205,8 @@ TEST_F(lbr, bad_filters_change_nothing)
 	for (size_t i = 0; i < ARRAY_SIZE(filters); i++) {
 		EXPECT_REFUSED(EINVAL, FIELD, lbr_filter(self->fd, filters[i]));
 		EXPECT_REFUSED(EINVAL, FIELD,
-			       lbr_request(self->fd, HYPERTRACE_LBR_RESTORE_BY_FILTER, 0, filters[i]));
+			       lbr_request(self->fd, HYPERTRACE_LBR_RESTORE_BY_FILTER, 0,
+					   filters[i]));
 	}
 	EXPECT_EQ(USER_ONLY, session_info(self->fd).lbr_filter);
 	expect_known(_metadata, self->fd, branches_after_restore(self->fd), USER_ONLY);
@@ -214,7 +215,10 @@ TEST_F(lbr, bad_filters_change_nothing)
 TEST_F(lbr, enable_and_filter_clear_the_records)
 {
 	struct hypertrace_header enable = { .size = sizeof(enable) };
-	struct hypertrace_lbr_filter filter = { .header.size = sizeof(filter), .filter = USER_ONLY };
+	struct hypertrace_lbr_filter filter = {
+		.header.size = sizeof(filter),
+		.filter = USER_ONLY,
+	};
 
 	hog_cpu();
 	lbr_start(self->fd, USER_ONLY);

@@ -143,7 +143,8 @@ TEST_F(lbr, a_debug_exception_is_noticed)
 	signal(SIGTRAP, on_trap);
 	lbr_start(self->fd, HYPERTRACE_LBR_HIDE_KERNEL);
 	/* One single step. */
-	asm volatile("lea -128(%rsp), %rsp; pushf; pushf; orl $0x100, (%rsp); popf; popf; lea 128(%rsp), %rsp");
+	asm volatile("lea -128(%rsp), %rsp; pushf; pushf; orl $0x100, (%rsp)\n"
+		     "popf; popf; lea 128(%rsp), %rsp");
 	/* AMD's LBR goes on. Whichever happens, the check and the snapshot must agree. */
 	if (lbr_check(self->fd, 0)) {
 		work_a(100);

@@ -34,7 +34,8 @@ TEST_F(pt, bad_sizes)
 	pt_start(self->fd, own_filter(STOP, 64 * KiB));
 	work_a(10);
 	for (size_t i = 0; i < ARRAY_SIZE(sizes); i++) {
-		EXPECT_REFUSED(EINVAL, BUFFER_SIZE, pt_filter(self->fd, own_filter(STOP, sizes[i])));
+		EXPECT_REFUSED(EINVAL, BUFFER_SIZE,
+			       pt_filter(self->fd, own_filter(STOP, sizes[i])));
 		EXPECT_EQ(4 * KiB, refusal.detail);
 	}
 	work_a(10);

@@ -237,7 +237,10 @@ TEST_F(pt, periods_that_the_cpu_lacks)
 
 	for (int n = 0; n < 16; n++) {
 		struct hypertrace_pt_filter mtc = { .options = HYPERTRACE_PT_MTC, .mtc_period = n };
-		struct hypertrace_pt_filter cyc = { .options = HYPERTRACE_PT_CYC, .cyc_threshold = n };
+		struct hypertrace_pt_filter cyc = {
+			.options = HYPERTRACE_PT_CYC,
+			.cyc_threshold = n,
+		};
 		int lacks = cpu.mtc_periods ? REFUSED(EOPNOTSUPP, PERIOD) :
 					      REFUSED(EOPNOTSUPP, PT_CAPABILITY);
 

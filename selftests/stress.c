@@ -167,7 +167,8 @@ static void op_follow(struct session *s)
 	pthread_mutex_lock(&forking);
 	s->target = target_create(work_in_bursts);
 	pthread_mutex_unlock(&forking);
-	expect(0, follow(s->fd, HYPERTRACE_SCOPE_PROCESS, s->target.pid, HYPERTRACE_FOLLOW_HOLD), 0);
+	expect(0, follow(s->fd, HYPERTRACE_SCOPE_PROCESS, s->target.pid, HYPERTRACE_FOLLOW_HOLD),
+	       0);
 	target_start(s->target);
 }
 
@@ -311,7 +312,8 @@ static void op_malformed(struct session *s)
 {
 	const struct command *command = &commands[below(command_count)];
 
-	must_equal(REFUSED(EINVAL, FLAGS), request_plain(s->fd, command->number, 0x10 << below(28)));
+	must_equal(REFUSED(EINVAL, FLAGS),
+		   request_plain(s->fd, command->number, 0x10 << below(28)));
 }
 
 /* Any request to the shared session, with a few bytes at random. */
@@ -416,8 +418,10 @@ static void expect_nothing_left(const struct pt_registers *idle)
 	must_equal(0, CALL(fd, SESSION_INFO, &other));
 	must_equal(session_info(fd).id, other.id);
 	for (int cpu = 0; cpu < cpu_count; cpu++) {
+		struct pt_registers left = pt_registers(cpu);
+
 		must(!cpu_info(fd, cpu).pt_owner && !cpu_info(fd, cpu).lbr_owner);
-		must(!memcmp(&idle[cpu], (struct pt_registers[]){ pt_registers(cpu) }, sizeof(*idle)));
+		must(!memcmp(&idle[cpu], &left, sizeof(*idle)));
 	}
 	close(fd);
 }
@@ -478,9 +482,11 @@ int main(int argc, char **argv)
 	int option;
 
 	while ((option = getopt(argc, argv, "s:n:l:")) != -1) {
+		unsigned long *value = option == 's' ? &seed : option == 'n' ? &count : &cycles;
+
 		if (option == '?')
 			return 2;
-		*(option == 's' ? &seed : option == 'n' ? &count : &cycles) = strtoul(optarg, NULL, 0);
+		*value = strtoul(optarg, NULL, 0);
 	}
 	ksft_print_header();
 	if (unmet)

@@ -56,7 +56,8 @@ TEST_F(debug, kunit_suites_passed)
 	for (size_t i = 0; i < suites.gl_pathc; i++) {
 		char results[8192] = "";
 
-		EXPECT_GT(read(open(suites.gl_pathv[i], O_RDONLY), results, sizeof(results) - 1), 0);
+		EXPECT_GT(read(open(suites.gl_pathv[i], O_RDONLY), results, sizeof(results) - 1),
+			  0);
 		EXPECT_TRUE(strstr(results, "\nok ") && !strstr(results, "not ok"))
 			TH_LOG("%s", results);
 	}

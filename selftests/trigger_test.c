@@ -251,7 +251,8 @@ TEST_F(any, signals_and_exits)
 	__u32 on_fatal = trigger_add(self->fd, TRIGGER(FATAL_SIGNAL, NOTHING));
 	__u32 on_exit = trigger_add(self->fd, TRIGGER(EXIT, NOTHING));
 	const __u32 expected[][2] = {
-		{ on_usr1, SIGUSR1 }, { on_fatal, SIGSEGV }, { on_exit, SIGSEGV }, { on_exit, 7 << 8 },
+		{ on_usr1, SIGUSR1 }, { on_fatal, SIGSEGV },
+		{ on_exit, SIGSEGV }, { on_exit, 7 << 8 },
 	};
 
 	ASSERT_EQ(7 << 8, target_run(target));
@@ -322,7 +323,8 @@ TEST_F(any, bad_triggers)
 	EXPECT_REFUSED(EBADFD, NO_TARGET, try_trigger(fd, TRIGGER(EXIT, NOTHING)));
 	followed(fd, three_rounds, 0);
 	EXPECT_REFUSED(EBADFD, NO_TARGET, try_trigger(fd, AT(work_a, NOTHING, .header.flags = 1)));
-	EXPECT_REFUSED(EINVAL, FIELD, try_trigger(fd, (struct hypertrace_trigger_add){ .kind = 6 }));
+	EXPECT_REFUSED(EINVAL, FIELD,
+		       try_trigger(fd, (struct hypertrace_trigger_add){ .kind = 6 }));
 	EXPECT_REFUSED(EINVAL, FIELD, try_trigger(fd, TRIGGER(EXIT, SAVE_LBR + 1)));
 	EXPECT_REFUSED(EINVAL, FIELD, try_trigger(fd, TRIGGER(EXIT, NOTHING, 1)));
 	EXPECT_REFUSED(EINVAL, FIELD, try_trigger(fd, TRIGGER(EXIT, NOTHING, .slower_than = 1)));
@@ -336,7 +338,8 @@ TEST_F(any, bad_triggers)
 
 	for (int i = 0; i < 3; i++)
 		trigger_add(fd, AT(work_a + i, NOTHING));
-	EXPECT_REFUSED(ENOSPC, DEBUG_REGISTERS, try_trigger(fd, AT(serve, NOTHING, .slower_than = 1)));
+	EXPECT_REFUSED(ENOSPC, DEBUG_REGISTERS,
+		       try_trigger(fd, AT(serve, NOTHING, .slower_than = 1)));
 	trigger_add(fd, AT(work_b, NOTHING));
 	EXPECT_REFUSED(ENOSPC, DEBUG_REGISTERS, try_trigger(fd, AT(work_c, NOTHING)));
 	for (int i = 4; i < HYPERTRACE_MAX_TRIGGERS; i++)

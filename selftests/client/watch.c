@@ -49,7 +49,8 @@ static void on_free(void *data, struct page *page, unsigned int order)
 		u64 base = model_pt_register(cpu, MSR_IA32_RTIT_OUTPUT_BASE);
 
 		/* The second look rules out a table that was given up while we read it. */
-		if (base != idle_base[cpu] && leads_to(base, page_to_phys(page), PAGE_SIZE << order) &&
+		if (base != idle_base[cpu] &&
+		    leads_to(base, page_to_phys(page), PAGE_SIZE << order) &&
 		    base == model_pt_register(cpu, MSR_IA32_RTIT_OUTPUT_BASE))
 			atomic_inc(&violations);
 	}

@@ -255,7 +255,8 @@ struct hypertrace_pt_status pt_read_status(const struct hypertrace_pt_status *en
 		struct hypertrace_pt_status copy = *entry;
 
 		__atomic_thread_fence(__ATOMIC_ACQUIRE);
-		if (!(sequence & 1) && sequence == __atomic_load_n(&entry->sequence, __ATOMIC_RELAXED))
+		if (!(sequence & 1) &&
+		    sequence == __atomic_load_n(&entry->sequence, __ATOMIC_RELAXED))
 			return copy;
 	}
 }

@@ -34,7 +34,8 @@ int request(int fd, unsigned long number, void *argument, size_t size);
 /* Sends a structure of zeros, but for @flags. */
 int request_plain(int fd, unsigned long number, __u32 flags);
 
-#define CALL(fd, name, argument)	request(fd, HYPERTRACE_##name, argument, sizeof(*(argument)))
+#define CALL(fd, name, argument) \
+	request(fd, HYPERTRACE_##name, argument, sizeof(*(argument)))
 #define DO(fd, name)			request_plain(fd, HYPERTRACE_##name, 0)
 #define DO_WITH(fd, name, flag) \
 	request_plain(fd, HYPERTRACE_##name, HYPERTRACE_##name##_##flag)

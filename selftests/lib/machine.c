@@ -71,7 +71,8 @@ static void destroy_our_sessions(void)
 	while (!CALL(fd, SESSION_INFO, &info)) {
 		int handle;
 
-		if (!(info.state & HYPERTRACE_SESSION_PERSISTENT) || strcmp((char *)info.comm, name))
+		if (!(info.state & HYPERTRACE_SESSION_PERSISTENT) ||
+		    strcmp((char *)info.comm, name))
 			continue;
 		handle = session_open();
 		if (!attach(handle, info.id))

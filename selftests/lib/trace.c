@@ -95,7 +95,8 @@ static void arrive(struct trace *trace, __u64 ip)
 	trace->last_slot[lane] = slot;
 	trace->steps[lane]++;
 	length = strlen(trace->order);
-	if (length < sizeof(trace->order) - 1 && (!length || trace->order[length - 1] != 'a' + lane))
+	if (length < sizeof(trace->order) - 1 &&
+	    (!length || trace->order[length - 1] != 'a' + lane))
 		trace->order[length] = 'a' + lane;
 }
 

@@ -34,7 +34,8 @@ static __always_inline int freeze_and_save(struct hypertrace_lbr_snapshot *copy,
 		     _ASM_EXTABLE(1b, 3b)
 		     _ASM_EXTABLE(2b, 3b)
 		     : [frozen] "+r" (frozen_msr), [low] "=&r" (low), "=&d" (high)
-		     : "c" (this_cpu_read(lbr_switch_msr)), [keep] "r" (~this_cpu_read(lbr_switch_bit))
+		     : "c" (this_cpu_read(lbr_switch_msr)),
+		       [keep] "r" (~this_cpu_read(lbr_switch_bit))
 		     : "eax", "cc", "memory");
 
 	if (!raw_irqs_disabled_flags(flags))

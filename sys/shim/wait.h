@@ -42,7 +42,8 @@ void hypertrace_doorbell_wake(struct doorbell *doorbell)
 		wake_up_all(&doorbell->queue);
 }
 
-void hypertrace_doorbell_poll(struct doorbell *doorbell, struct file *file, struct poll_table_struct *table)
+void hypertrace_doorbell_poll(struct doorbell *doorbell, struct file *file,
+			      struct poll_table_struct *table)
 {
 	poll_wait(file, &doorbell->queue, table);
 }
