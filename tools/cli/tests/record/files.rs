@@ -71,21 +71,22 @@ fn files_decode_later() {
                 "changing_kernel",
                 r#"record changing --kernel-only -b 16M -- sh -c 'modprobe msr; dd if=/dev/cpu/0/msr of=/dev/null bs=8 skip=2 count=1
                 echo 1 >/proc/sys/kernel/sched_schedstats; sleep 0.1; echo 0 >/proc/sys/kernel/sched_schedstats; sleep 0.1'
-            record bpf --kernel-only -- ./work filtered 21"#,
+            ./work filtered 21 & ready; record bpf --kernel-only -p $! & recording bpf.data; go; ready
+            kill $!; wait $!; go; wait"#,
                 |run| {
-                    // A module's initialisation is freed before it can be copied.
-                    let report = run.report("changing");
+                    // Not modprobe: a module's initialisation is freed before it can be copied.
+                    run.report("changing --thread dd")
+                        .is_exact(&[("msr_read", 1)]);
+                    run.report("changing --thread sh")
+                        .is_exact(&[("sysctl_schedstats", 2)]);
+                    let report = run.report("bpf");
                     assert!(
-                        report.has(&[("msr_read", 1)]).number("gaps") < 20,
-                        "{}",
-                        report.0["gap_causes"]
+                        report
+                            .is_exact(&[("__x64_sys_getpgid", 21)])
+                            .distinct("name")
+                            .iter()
+                            .any(|name| name.ends_with("_loaded_late"))
                     );
-                    assert!(
-                        !report.0["gap_causes"].to_string().contains("match"),
-                        "{}",
-                        report.0["gap_causes"]
-                    );
-                    run.report("bpf").is_exact(&[("__x64_sys_getpgid", 21)]);
                 },
             ),
         ],

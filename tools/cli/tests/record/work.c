@@ -3,6 +3,7 @@
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <linux/bpf.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
 #include <pthread.h>
@@ -172,7 +173,7 @@ static void syscalls(long calls)
 	}
 }
 
-/* Has a BPF program of its own run at each system call. */
+/* Runs a seccomp filter from before await(), and a BPF program from after it. */
 static void filtered(long calls)
 {
 	struct sock_filter code[] = {
@@ -180,11 +181,23 @@ static void filtered(long calls)
 		BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
 	};
 	struct sock_fprog program = { 2, code };
+	struct bpf_insn return_0[] = { { BPF_ALU64 | BPF_MOV }, { BPF_JMP | BPF_EXIT } };
+	static union bpf_attr load = { .prog_type = BPF_PROG_TYPE_SOCKET_FILTER, .insn_cnt = 2,
+				       .prog_name = "loaded_late" }, run;
+	static char packet[64];
 
 	if (syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, 0, &program))
 		abort();
+	await();
 	syscalls(calls);
-	usleep(500000);
+	load.insns = (long)return_0;
+	load.license = (long)"";
+	run.test.prog_fd = syscall(SYS_bpf, BPF_PROG_LOAD, &load, sizeof(load));
+	run.test.data_in = (long)packet;
+	run.test.data_size_in = sizeof(packet);
+	if (syscall(SYS_bpf, BPF_PROG_TEST_RUN, &run, sizeof(run)))
+		abort();
+	await();
 }
 
 static void ptwrite(long count)

@@ -73,18 +73,49 @@ impl Memory {
         bytes.truncate(used.next_multiple_of(PAGE_SIZE as usize));
         bytes
     }
+
+    /// The pages of `range` that hold more than the filler of unused code.
+    fn used_pages(&self, range: Range<u64>) -> Vec<Range<u64>> {
+        const INT3: u8 = 0xcc;
+        let bytes = self.read(range.clone());
+        let pages = range
+            .step_by(PAGE_SIZE as usize)
+            .zip(bytes.chunks(PAGE_SIZE as usize));
+        let used = pages.filter(|(_, page)| page.iter().any(|&byte| byte != INT3 && byte != 0));
+        used.map(|(address, _)| address..address + PAGE_SIZE)
+            .collect()
+    }
 }
 
-/// The name and the place of each module in the text of `/proc/modules`.
+/// The name and the place of each module that has finished loading, in the text of `/proc/modules`.
 fn modules(text: &str) -> impl Iterator<Item = (&str, Range<u64>)> {
-    text.lines().filter_map(|line| {
-        let fields: Vec<_> = line.split_whitespace().collect();
-        let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;
-        Some((
-            fields[0],
-            start..start.checked_add(fields[1].parse().ok()?)?,
-        ))
-    })
+    text.lines()
+        .filter(|line| line.contains(" Live "))
+        .filter_map(|line| {
+            let fields: Vec<_> = line.split_whitespace().collect();
+            let start = u64::from_str_radix(fields.get(5)?.strip_prefix("0x")?, 16).ok()?;
+            Some((
+                fields[0],
+                start..start.checked_add(fields[1].parse().ok()?)?,
+            ))
+        })
+}
+
+/// The large areas from which the kernel hands out executable memory. They also hold code that has
+/// no symbol, such as seccomp filters and thunks.
+fn code_pools() -> Vec<Range<u64>> {
+    const MODULE_AREA: u64 = 0xffff_ffff_a000_0000;
+    const POOL_SIZE: u64 = 2 << 20;
+    let areas = fs::read_to_string("/proc/vmallocinfo").unwrap_or_default();
+    let pool = |line: &str| {
+        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
+        let hex = |text: &str| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok();
+        // A guard page ends each area.
+        let (start, size) = (hex(start)?, hex(end)?.checked_sub(hex(start)? + PAGE_SIZE)?);
+        (start >= MODULE_AREA && size > 0 && size.is_multiple_of(POOL_SIZE))
+            .then_some(start..start + size)
+    };
+    areas.lines().filter_map(pool).collect()
 }
 
 /// Copies the kernel's code into a recording, and follows as it grows.
@@ -147,7 +178,14 @@ impl KernelCode {
                 .clamp(range.start, range.end);
             records.kernel_mapping(range.start..end, 0, &format!("[{name}]"));
         }
-        let (lines, code) = symbols.select(wanted);
+        let (lines, mut code) = symbols.select(&wanted);
+        if wanted(KERNEL) {
+            code.extend(
+                code_pools()
+                    .into_iter()
+                    .flat_map(|pool| self.memory.used_pages(pool)),
+            );
+        }
         records.extra(Extra::Symbols {
             pid: KERNEL_PID,
             text: lines.as_bytes(),
