@@ -37,12 +37,16 @@ impl Api for Driver {
     fn lbr_save(
         &self,
         local: &Local,
-        control: Option<u64>,
+        frozen: Option<u64>,
         copy: Option<&mut uapi::lbr_snapshot>,
         print: bool,
     ) -> Result {
         self.with_lbr(local, |engine| {
-            if !engine.save(local, Occasion::of(uapi::LBR_CAUSE_REQUEST), control)? {
+            let occasion = Occasion {
+                frozen,
+                ..Occasion::of(uapi::LBR_CAUSE_REQUEST)
+            };
+            if !engine.save(local, occasion)? {
                 return Err(ESRCH.into());
             }
             let recorder = &engine.recorder;

@@ -86,7 +86,9 @@ impl CrashHooks {
     pub(crate) fn new(driver: &Arc<Driver>) -> Result<Option<Self>> {
         let probe = |symbol, cause| {
             let driver = driver.clone();
-            Probe::new(Place::Symbol(symbol), move |l, _| driver.on_crash(l, cause))
+            Probe::new(Place::Symbol(symbol), move |local, hit| {
+                driver.on_crash(local, cause, hit.frozen)
+            })
         };
         match probe(c"oops_enter", "oops").and_then(|o| Ok([o, probe(c"vpanic", "panic")?])) {
             Ok(probes) => {
@@ -107,8 +109,8 @@ impl Driver {
         self.claims.owner(Facility::Pt, cpu) != 0 || self.claims.owner(Facility::Lbr, cpu) != 0
     }
 
-    fn on_crash(&self, local: &Local, cause: &str) {
-        self.stop_here(local, false);
+    fn on_crash(&self, local: &Local, cause: &str, frozen: Option<u64>) {
+        self.stop_here(local, frozen, false);
         if self.crash.in_progress.xchg(true, Acquire) {
             return;
         }
@@ -147,14 +149,17 @@ impl Driver {
     }
 
     /// Returns `false` if this has interrupted the module on this CPU.
-    fn stop_here(&self, local: &Local, may_retry: bool) -> bool {
+    fn stop_here(&self, local: &Local, frozen: Option<u64>, may_retry: bool) -> bool {
         let cpu = local.cpu();
-        let occasion = lbr::Occasion::of(uapi::LBR_CAUSE_CRASH);
+        let occasion = lbr::Occasion {
+            frozen,
+            ..lbr::Occasion::of(uapi::LBR_CAUSE_CRASH)
+        };
         let stopped = self.pt.on_crash(local, may_retry);
         let _ = self
             .lbr
             .engines
-            .with(local, cpu, |e| e.save(local, occasion, None));
+            .with(local, cpu, |e| e.save(local, occasion));
 
         let origin = self
             .pt
@@ -199,7 +204,7 @@ impl Driver {
         if request != ASKED && request != ASKED_LAST_TIME {
             return false;
         }
-        let stopped = self.stop_here(local, request == ASKED);
+        let stopped = self.stop_here(local, None, request == ASKED);
         step.store(if stopped { IDLE } else { INTERRUPTED_MODULE }, Release);
         true
     }

@@ -262,7 +262,7 @@ impl Control {
     pub(crate) fn save(&self, choice: Choice, print: bool) -> Outcome {
         let occasion = Occasion::of(uapi::LBR_CAUSE_REQUEST);
         self.for_chosen(choice, |local, engine| {
-            engine.save(local, occasion, None).map(drop)
+            engine.save(local, occasion).map(drop)
         })?;
         let is_chosen = |&cpu: &u32| !matches!(choice, Choice::One(other) if other != cpu);
         for cpu in self.cpus()?.iter().filter(|cpu| print && is_chosen(cpu)) {

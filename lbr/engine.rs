@@ -62,6 +62,8 @@ pub(crate) struct Occasion {
     pub(crate) signal: u32,
     /// Whether a breakpoint of ours has just cleared the enable bit.
     pub(crate) at_breakpoint: bool,
+    /// What the control register held, if the caller has stopped the records and will restart them.
+    pub(crate) frozen: Option<u64>,
 }
 
 impl Occasion {
@@ -70,6 +72,7 @@ impl Occasion {
             cause,
             signal: 0,
             at_breakpoint: false,
+            frozen: None,
         }
     }
 }
@@ -173,24 +176,16 @@ impl Engine {
     }
 
     /// Takes a snapshot and goes on recording. Returns `false` if no task to record is running.
-    ///
-    /// `frozen` is what the control register held, if the caller has stopped the records and will
-    /// restart them.
-    pub(crate) fn save(
-        &mut self,
-        local: &Local,
-        occasion: Occasion,
-        frozen: Option<u64>,
-    ) -> Outcome<bool> {
+    pub(crate) fn save(&mut self, local: &Local, occasion: Occasion) -> Outcome<bool> {
         if !self.on_target {
             return Ok(false);
         }
-        let control = match frozen {
+        let control = match occasion.frozen {
             Some(control) => control,
             None => self.registers()?.freeze(local)?,
         };
         let read = self.read(local, occasion, control);
-        if frozen.is_none() {
+        if occasion.frozen.is_none() {
             self.registers()?.thaw(local, control)?;
         }
         read.map(|()| true)

@@ -139,7 +139,7 @@ impl Recorder {
 
     /// Takes a snapshot on this CPU, and tells whether there was anything to take.
     pub(crate) fn save(&self, local: &Local, occasion: Occasion) -> bool {
-        let saved = self.with_engine(local, local.cpu(), |e| e.save(local, occasion, None));
+        let saved = self.with_engine(local, local.cpu(), |e| e.save(local, occasion));
         matches!(saved, Some(Ok(true)))
     }
 

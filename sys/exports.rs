@@ -21,7 +21,6 @@ use kernel::{
 use super::{
     cpu::Local,
     msr::{
-        insist,
         Fault,
         Msr, //
     },
@@ -35,11 +34,11 @@ extern "C" {
 /// The operations behind the exported functions, which the header describes.
 pub(crate) trait Api: Send + Sync + 'static {
     fn lbr_check(&self, local: &Local) -> bool;
-    /// `control` is what the enable bit's register held, if the records are frozen already.
+    /// `frozen` is what the enable bit's register held, if the records are frozen already.
     fn lbr_save(
         &self,
         local: &Local,
-        control: Option<u64>,
+        frozen: Option<u64>,
         copy: Option<&mut uapi::lbr_snapshot>,
         print: bool,
     ) -> Result;
@@ -79,7 +78,7 @@ fn errno(f: impl FnOnce(&dyn Api, &Local) -> Result) -> c_int {
     from_result(|| Local::with(|local| f(api()?, local)).map(|()| 0))
 }
 
-/// Tells `hypertrace_lbr_save()` which bit of which register freezes this CPU's records.
+/// Tells the shim which bit of which register freezes this CPU's records.
 pub(crate) fn set_lbr_switch(_: &Local, switch: Option<(Msr, u64)>) {
     let (Msr(msr), bit) = switch.unwrap_or((Msr(0), 0));
     // SAFETY: Interrupts are off, so both per-CPU variables are the same CPU's.
@@ -92,21 +91,15 @@ pub(crate) fn set_lbr_switch(_: &Local, switch: Option<(Msr, u64)>) {
 #[no_mangle]
 unsafe extern "C" fn hypertrace_rs_lbr_save(
     cpu: u32,
-    frozen_msr: u32,
+    frozen: bool,
     control: u64,
     copy: *mut uapi::lbr_snapshot,
     print: bool,
 ) -> c_int {
     // SAFETY: By this function's requirement.
     let (local, copy) = unsafe { (Local::assume(cpu), copy.as_mut()) };
-    let control = (frozen_msr != 0).then_some(control);
-    from_result(|| {
-        let saved = api().and_then(|api| api.lbr_save(&local, control, copy, print));
-        if let Some(control) = control {
-            insist(|| Msr(frozen_msr).write(&local, control)).map_err(|_| EIO)?;
-        }
-        saved.map(|()| 0)
-    })
+    let control = frozen.then_some(control);
+    from_result(|| api()?.lbr_save(&local, control, copy, print).map(|()| 0))
 }
 
 #[no_mangle]

@@ -34,6 +34,15 @@ pub(crate) enum Place {
     Return(u64),
 }
 
+/// What a probe's handler is told.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Hit {
+    /// For [`Place::Return`], the call's nanoseconds.
+    pub(crate) duration: u64,
+    /// What the LBR control register held, if the records are frozen while the handler runs.
+    pub(crate) frozen: Option<u64>,
+}
+
 /// A probe in kernel code. CPU hotplug must not be locked while it is made or dropped.
 pub(crate) struct Probe {
     handle: Handle,
@@ -41,10 +50,10 @@ pub(crate) struct Probe {
 }
 
 impl Probe {
-    /// Has `hit` called, in any context. For [`Place::Return`] it gets the call's nanoseconds.
+    /// Has `hit` called, in any context.
     pub(crate) fn new(
         place: Place,
-        hit: impl Fn(&Local, u64) + Send + Sync + 'static,
+        hit: impl Fn(&Local, Hit) + Send + Sync + 'static,
     ) -> Result<Self> {
         let (symbol, address, timed) = match place {
             Place::Symbol(name) => (name.as_char_ptr(), 0, false),
@@ -52,7 +61,14 @@ impl Probe {
             Place::Return(address) => (core::ptr::null(), address, true),
         };
         let closure = move |local: &Local, arguments: Arguments| {
-            hit(local, arguments.a);
+            let frozen = (arguments.what != 0).then_some(arguments.b);
+            hit(
+                local,
+                Hit {
+                    duration: arguments.a,
+                    frozen,
+                },
+            );
             true
         };
         // SAFETY: The shim calls it through `call()`.

@@ -22,6 +22,7 @@ static bool call(const struct callback *callback, u32 what, u64 a, u64 b)
 }
 
 #include "shim/cpu.h"
+#include "shim/freeze.h"
 #include "shim/exports.h"
 #include "shim/machine.h"
 #include "shim/memory.h"

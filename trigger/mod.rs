@@ -31,6 +31,7 @@ use crate::{
             Breakpoints, //
         },
         probe::{
+            Hit,
             Place,
             Probe, //
         },
@@ -151,9 +152,9 @@ fn in_kernel(rule: Arc<Rule>) -> Result<Probe> {
         0 => Place::Address(address),
         _ => Place::Return(address),
     };
-    Probe::new(place, move |local, duration| {
+    Probe::new(place, move |local, hit| {
         if rule.context.cpus.contains(local.cpu()) && rule.concerns_current() {
-            rule.hit(local, address, duration);
+            rule.hit(local, address, hit);
         }
     })
 }
@@ -176,7 +177,7 @@ fn on_event(rule: Arc<Rule>) -> Result<TaskHook> {
             _ => (true, 0),
         };
         if is_hit && rule.concerns_current() {
-            rule.hit(local, argument.into(), 0);
+            rule.hit(local, argument.into(), Hit::default());
         }
     })
 }

@@ -24,6 +24,7 @@ use crate::{
             CpuSet,
             Local, //
         },
+        probe::Hit,
         uapi, //
     },
     task::Target, //
@@ -45,12 +46,12 @@ pub(super) struct Rule {
 }
 
 impl Rule {
-    /// Handles a hit by a task that the session traces. `duration` is that of a timed call.
-    pub(super) fn hit(&self, local: &Local, argument: u64, duration: u64) {
+    /// Handles a hit by a task that the session traces.
+    pub(super) fn hit(&self, local: &Local, argument: u64, Hit { duration, frozen }: Hit) {
         if duration < self.request.slower_than || !self.take_turn() {
             return;
         }
-        if !self.act(local) {
+        if !self.act(local, frozen) {
             self.fired.fetch_sub(1, Relaxed);
             self.missed.add(1, Relaxed);
             return;
@@ -90,7 +91,7 @@ impl Rule {
         }
     }
 
-    fn act(&self, local: &Local) -> bool {
+    fn act(&self, local: &Local, frozen: Option<u64>) -> bool {
         let context = &self.context;
         let turn = |from, to| context.tracer.turn(local, &context.cpus, from, to);
         match self.request.action {
@@ -100,6 +101,7 @@ impl Rule {
             uapi::DO_SAVE_LBR => {
                 let occasion = Occasion {
                     at_breakpoint: self.request.kind == uapi::ON_USER_ADDRESS,
+                    frozen,
                     ..Occasion::of(uapi::LBR_CAUSE_TRIGGER)
                 };
                 context.recorder.save(local, occasion)

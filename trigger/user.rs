@@ -18,6 +18,7 @@ use crate::{
             Breakpoint,
             Breakpoints, //
         },
+        probe::Hit,
         task,
         task_hook::{
             self,
@@ -52,7 +53,7 @@ pub(super) fn on_address(support: &Arc<Breakpoints>, rule: &Arc<Rule>) -> Result
         rule,
         rule.request.argument,
         |rule, local, ip, _| {
-            rule.hit(local, ip, 0);
+            rule.hit(local, ip, Hit::default());
         },
     )
 }
@@ -84,7 +85,14 @@ impl CallTimer {
             {
                 open.remove(task::current_tid());
                 let duration = cpu::now().saturating_sub(call.since);
-                rule.hit(local, rule.request.argument, duration);
+                rule.hit(
+                    local,
+                    rule.request.argument,
+                    Hit {
+                        duration,
+                        frozen: None,
+                    },
+                );
             }
         })?;
         let on_return = Arc::new(on_return, GFP_KERNEL_ACCOUNT)?;

@@ -13,7 +13,10 @@ struct probe {
 
 static int on_probe(struct kprobe *kprobe, struct pt_regs *regs)
 {
-	call(container_of(kprobe, struct probe, plain)->callback, 0, 0, 0);
+	struct frozen frozen = freeze_lbr();
+
+	call(container_of(kprobe, struct probe, plain)->callback, frozen.msr, 0, frozen.control);
+	thaw_lbr(frozen);
 	return 0;
 }
 
