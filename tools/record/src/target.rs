@@ -16,8 +16,9 @@ use crate::system::launch::Child;
 use crate::system::signals::Signals;
 use crate::system::{self, cpus, proc};
 
-/// The longest that a recorder sleeps.
+/// How long a recorder sleeps at most: briefly after news, and ever longer without.
 const TICK: Duration = Duration::from_millis(100);
+const LONGEST_TICK: Duration = Duration::from_secs(2);
 /// How long a recording goes on, after Ctrl-C, to include the command's end.
 const GRACE: Duration = Duration::from_secs(2);
 
@@ -141,6 +142,7 @@ pub(crate) struct Subject {
     signals: Signals,
     duration: Option<Duration>,
     deadline: Option<Instant>,
+    tick: Duration,
     /// A signal that was meant for the recorder alone.
     dismissed_by: Option<i32>,
 }
@@ -197,6 +199,7 @@ impl Subject {
             signals,
             duration: scope.duration,
             deadline: None,
+            tick: TICK,
             dismissed_by: None,
         })
     }
@@ -206,15 +209,16 @@ impl Subject {
         if let Some(duration) = self.duration.take() {
             self.deadline = Instant::now().checked_add(duration);
         }
-        let left = self
-            .deadline
-            .map_or(TICK, |end| end.saturating_duration_since(Instant::now()));
+        let left = self.deadline.map_or(self.tick, |end| {
+            end.saturating_duration_since(Instant::now())
+        });
         let mut watched = vec![self.signals.as_fd()];
         watched.extend(self.end.as_ref().map(AsFd::as_fd));
         for file in files {
             watched.push(file);
         }
-        let ready = system::wait(watched, left.min(TICK))?;
+        let ready = system::wait(watched, left.min(self.tick))?;
+        self.tick = LONGEST_TICK.min(self.tick * 2);
         if left.is_zero() || self.end.is_some() && ready[1] {
             return Ok(Step::Finish);
         }
@@ -223,6 +227,11 @@ impl Subject {
         } else {
             Step::Collect
         })
+    }
+
+    /// Keeps the next sleep short, since code is coming and going.
+    pub fn stay_alert(&mut self) {
+        self.tick = TICK;
     }
 
     fn take_signal(&mut self) -> Step {

@@ -130,6 +130,10 @@ impl GeneratedCode {
         is_first
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.processes.is_empty()
+    }
+
     pub fn forked(&mut self, parent: u32, child: u32) {
         if let Some(ranges) = self
             .processes

@@ -223,6 +223,11 @@ impl<'n> Output<'n> {
         }
     }
 
+    /// Whether there is code that can change or vanish without notice.
+    pub fn has_changing_code(&self) -> bool {
+        self.kernel.is_some() || !self.generated.is_empty()
+    }
+
     /// Copies the code that has appeared or changed. Unless `is_last`, that may be put off.
     pub fn copy_new_code(&mut self, time: u64, is_last: bool) {
         self.generated.copy(time, is_last, &mut self.records);

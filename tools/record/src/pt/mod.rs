@@ -193,6 +193,9 @@ impl<'r> Recorder<'r> {
             }
             let step = subject.wait(self.band.files().chain([self.session.as_fd()]))?;
             self.collect()?;
+            if self.output.has_changing_code() {
+                subject.stay_alert();
+            }
             match step {
                 Step::Snapshot if self.mode == PtMode::Ring && !self.is_done => {
                     let stamp = Stamp {
