@@ -50,8 +50,8 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
             "total_ns": time(profile.total.on_cpu),
             "descheduled_ns": time(profile.total.descheduled),
             "held_ns": time(profile.total.held),
-            "median_ns": profile.quantile(0.5),
-            "p99_ns": profile.quantile(0.99),
+            "median_ns": profile.percentile(50),
+            "p99_ns": profile.percentile(99),
             "slowest_ns": profile.slowest.map(|call| call.duration),
             "slowest_call": slowest,
         });

@@ -2,6 +2,7 @@
 
 //! `hypertrace report`: calls, instructions and time for each function.
 
+mod durations;
 mod json;
 mod profile;
 mod samples;

@@ -4,11 +4,9 @@
 
 use std::collections::BTreeMap;
 
-use hdrhistogram::Histogram;
 use hypertrace_trace::{Cause, Context, Entry, Event, Function, State, Thread};
 
-/// Quantiles are exact to this many decimal digits.
-const DIGITS: u8 = 2;
+use super::durations::Durations;
 
 /// Instructions, and nanoseconds in each state.
 #[derive(Clone, Copy, Default)]
@@ -52,26 +50,22 @@ pub struct FunctionProfile<'t> {
     /// With all that it calls. Recursion counts once.
     pub total: Cost,
     pub slowest: Option<Call>,
-    durations: Option<Histogram<u32>>,
+    durations: Durations,
 }
 
 impl FunctionProfile<'_> {
-    /// The duration that this share of the timed calls does not exceed.
-    pub fn quantile(&self, share: f64) -> Option<u64> {
+    /// The duration that `percent` of the timed calls do not exceed.
+    pub fn percentile(&self, percent: usize) -> Option<u64> {
         Some(
             self.durations
-                .as_ref()?
-                .value_at_quantile(share)
+                .percentile(percent)?
                 .min(self.slowest?.duration),
         )
     }
 
+    #[inline]
     fn add_call(&mut self, call: Call) {
-        let durations = self
-            .durations
-            .get_or_insert_with(|| Histogram::new(DIGITS).expect("the precision is valid"));
-        // It grows to hold any duration below 2^63 ns.
-        let _ = durations.record(call.duration);
+        self.durations.add(call.duration);
         if self
             .slowest
             .is_none_or(|slowest| call.duration > slowest.duration)
@@ -144,7 +138,7 @@ impl<'t> Profile<'t> {
                 own: Cost::default(),
                 total: Cost::default(),
                 slowest: None,
-                durations: None,
+                durations: Durations::default(),
             });
         let mut spend = |amount: u64, field: fn(&mut Cost) -> &mut u64| {
             for total in [field(&mut thread.cost), field(&mut profile.own)] {

@@ -77,8 +77,8 @@ pub fn write(
         ("total", &|row| time(row.total.on_cpu)),
         ("descheduled", &|row| nonzero(row.total.descheduled)),
         ("held", &|row| nonzero(row.total.held)),
-        ("median", &|row| row.quantile(0.5).map(duration)),
-        ("p99", &|row| row.quantile(0.99).map(duration)),
+        ("median", &|row| row.percentile(50).map(duration)),
+        ("p99", &|row| row.percentile(99).map(duration)),
         ("slowest", &|row| {
             row.slowest.map(|call| duration(call.duration))
         }),

@@ -123,7 +123,7 @@ fn code_is_found_or_named() {
          {RECORD} -e intel_pt//u -o narrow.data ./narrow
          {RECORD} -e intel_pt//u -o tree.data /bin/sh -c './plain; ./loader ./first ./second ./first; exec ./plain'"
     );
-    scratch.guest(&["--no-module"], &script);
+    scratch.guest(&["--no-module", "--cpus", "1"], &script);
 
     assert_eq!(calls(&scratch, "narrow.data", "work"), 25);
     compare_with_perf(&scratch, "narrow.data");

@@ -161,7 +161,7 @@ fn the_call_tree_survives_real_code() {
          {RECORD} -e intel_pt//u -o - ./flows >pipe.data
          {RECORD} -e intel_pt/cyc/ --kcore -o kernel.data ./flows"
     );
-    scratch.guest(&["--no-module"], &script);
+    scratch.guest(&["--no-module", "--cpus", "1"], &script);
     for file in ["user.data", "thread.data", "kernel.data"] {
         check_tree(&scratch, file);
         compare_with_perf(&scratch, file);

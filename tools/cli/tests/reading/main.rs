@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! `decode` and `report` on what stock perf records in the guest. Each test boots once.
+//! `decode` and `report` on what stock perf and we record in the guest. Each test boots once.
 
 mod binaries;
 mod calls;
@@ -10,7 +10,7 @@ use hypertrace_testing::Scratch;
 use serde_json::Value;
 
 /// Without the ids in its mapping records, perf saves the binaries and the vDSO.
-const RECORD: &str = "perf record -q -m 256,4M --no-buildid-mmap";
+const RECORD: &str = "perf record -q -m 1024,16M --no-buildid-mmap";
 
 fn report(scratch: &Scratch, arguments: &str) -> Value {
     serde_json::from_str(&scratch.host(&format!("hypertrace report --json {arguments}"))).unwrap()

@@ -5,7 +5,7 @@
 use hypertrace_testing::Scratch;
 use serde_json::Value;
 
-use crate::{RECORD, function, report};
+use crate::{function, report};
 
 /// What the clocks may disagree by: a packet's time lags, and the TSC's rate is an estimate.
 fn tolerance(ns: u64) -> u64 {
@@ -121,12 +121,10 @@ fn time_and_threads() {
         include_str!("programs/timed.c"),
         &["-O2", "-pthread"],
     );
-    let script = format!(
-        "{RECORD} -e intel_pt//u -o user.data ./timed >user.txt
-         {RECORD} -e intel_pt/cyc/ --kcore -a -o all.data ./timed >all.txt
-         perf record -q -b -e instructions:u -c 2000 -o lbr.data ./timed >/dev/null"
-    );
-    scratch.guest(&["--no-module"], &script);
+    let script = "hypertrace record -q --cycles -o user.data -- ./timed >user.txt
+         hypertrace record -q --all --kernel --buffer 32M -o all.data -- ./timed >all.txt
+         perf record -q -b -e instructions:u -c 2000 -o lbr.data ./timed >/dev/null";
+    scratch.guest(&[], script);
     for name in ["user", "all"] {
         let file = format!("{name}.data");
         check_durations(

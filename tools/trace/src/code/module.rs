@@ -26,7 +26,7 @@ pub(crate) struct Identity {
 
 enum Source {
     /// An ELF file, opened when it is first needed.
-    File(Identity, OnceLock<Result<Binary, String>>),
+    File(Identity, Box<OnceLock<Result<Binary, String>>>),
     /// Code without a file. Its symbols have run-time addresses.
     Memory { base: u64, table: Table },
 }
@@ -66,7 +66,7 @@ impl Module {
     /// `binary` is the file, if it is at hand already.
     pub(crate) fn file(path: &Path, identity: Identity, binary: Option<Binary>) -> Self {
         let binary = binary.map_or_else(OnceLock::new, |binary| Ok(binary).into());
-        Self::new(path, Source::File(identity, binary))
+        Self::new(path, Source::File(identity, Box::new(binary)))
     }
 
     pub(crate) fn memory(name: &str, base: u64, symbols: Vec<Symbol>) -> Self {

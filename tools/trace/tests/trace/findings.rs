@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Replays every input with which the fuzzer has found a defect.
+//! Replays the inputs for the fuzz targets that once showed a defect.
 
 #[path = "../../fuzz/harness.rs"]
 mod harness;

@@ -13,7 +13,8 @@ use crate::{options, outcome};
 pub fn sample(name: &str) -> Option<PathBuf> {
     let Some(folder) = std::env::var_os("HYPERTRACE_TEST_DATA") else {
         use std::io::Write;
-        writeln!(std::io::stderr(), "SKIP: {name} needs HYPERTRACE_TEST_DATA").unwrap();
+        // Unlike `eprintln!`, this is not captured.
+        let _ = writeln!(std::io::stderr(), "SKIP: {name} needs HYPERTRACE_TEST_DATA");
         return None;
     };
     Some(PathBuf::from(folder).join("perf-data").join(name))
