@@ -74,16 +74,27 @@ impl Memory {
         bytes
     }
 
-    /// The pages of `range` that hold more than the filler of unused code.
-    fn used_pages(&self, range: Range<u64>) -> Vec<Range<u64>> {
+    /// The used pages of the pools from which the kernel hands out executable memory. They also
+    /// hold code without symbols, such as seccomp filters. No file lists them, but they fill up
+    /// from the start, so a pool is known by the filler in its last page.
+    fn pooled_code(&self) -> Vec<Range<u64>> {
+        const MODULE_AREA: Range<u64> = 0xffff_ffff_c000_0000..0xffff_ffff_ff00_0000;
+        const POOL_SIZE: u64 = 2 << 20;
         const INT3: u8 = 0xcc;
-        let bytes = self.read(range.clone());
-        let pages = range
-            .step_by(PAGE_SIZE as usize)
-            .zip(bytes.chunks(PAGE_SIZE as usize));
-        let used = pages.filter(|(_, page)| page.iter().any(|&byte| byte != INT3 && byte != 0));
-        used.map(|(address, _)| address..address + PAGE_SIZE)
-            .collect()
+        let is_pool = |&start: &u64| {
+            let last = self.read(start + POOL_SIZE - PAGE_SIZE..start + POOL_SIZE);
+            last == [INT3; PAGE_SIZE as usize]
+        };
+        let mut used = Vec::new();
+        for start in MODULE_AREA.step_by(POOL_SIZE as usize).filter(is_pool) {
+            let bytes = self.read(start..start + POOL_SIZE);
+            for (index, page) in (0..).zip(bytes.chunks(PAGE_SIZE as usize)) {
+                if page.iter().any(|&byte| byte != INT3 && byte != 0) {
+                    used.push(start + index * PAGE_SIZE..start + (index + 1) * PAGE_SIZE);
+                }
+            }
+        }
+        used
     }
 }
 
@@ -99,23 +110,6 @@ fn modules(text: &str) -> impl Iterator<Item = (&str, Range<u64>)> {
                 start..start.checked_add(fields[1].parse().ok()?)?,
             ))
         })
-}
-
-/// The large areas from which the kernel hands out executable memory. They also hold code that has
-/// no symbol, such as seccomp filters and thunks.
-fn code_pools() -> Vec<Range<u64>> {
-    const MODULE_AREA: u64 = 0xffff_ffff_a000_0000;
-    const POOL_SIZE: u64 = 2 << 20;
-    let areas = fs::read_to_string("/proc/vmallocinfo").unwrap_or_default();
-    let pool = |line: &str| {
-        let (start, end) = line.split_once(' ')?.0.split_once('-')?;
-        let hex = |text: &str| u64::from_str_radix(text.strip_prefix("0x")?, 16).ok();
-        // A guard page ends each area.
-        let (start, size) = (hex(start)?, hex(end)?.checked_sub(hex(start)? + PAGE_SIZE)?);
-        (start >= MODULE_AREA && size > 0 && size.is_multiple_of(POOL_SIZE))
-            .then_some(start..start + size)
-    };
-    areas.lines().filter_map(pool).collect()
 }
 
 /// Copies the kernel's code into a recording, and follows as it grows.
@@ -180,11 +174,7 @@ impl KernelCode {
         }
         let (lines, mut code) = symbols.select(&wanted);
         if wanted(KERNEL) {
-            code.extend(
-                code_pools()
-                    .into_iter()
-                    .flat_map(|pool| self.memory.used_pages(pool)),
-            );
+            code.extend(self.memory.pooled_code());
         }
         records.extra(Extra::Symbols {
             pid: KERNEL_PID,
