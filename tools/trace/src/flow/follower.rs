@@ -4,41 +4,11 @@
 
 use super::block::{Block, Blocks, End, Hop, NO_BLOCK};
 use super::clock::Timing;
+use super::returns::Returns;
 use super::segment::Segment;
 use super::signals::{Signal, Signals};
 use super::step::{Branch, Step, Writer};
 use crate::Cause;
-
-/// How many return addresses the processor keeps for compressing returns.
-const RETURN_DEPTH: usize = 64;
-
-/// Return addresses, each with the block that made the call, as a hint.
-struct Returns {
-    entries: [(u64, u32); RETURN_DEPTH],
-    top: usize,
-    depth: usize,
-}
-
-impl Returns {
-    #[inline]
-    fn push(&mut self, address: u64, caller: u32) {
-        self.top = (self.top + 1) % RETURN_DEPTH;
-        self.entries[self.top] = (address, caller);
-        self.depth = (self.depth + 1).min(RETURN_DEPTH);
-    }
-
-    #[inline]
-    fn peek(&self) -> Option<(u64, u32)> {
-        (self.depth > 0).then(|| self.entries[self.top % RETURN_DEPTH])
-    }
-
-    #[inline]
-    fn pop(&mut self) -> Option<(u64, u32)> {
-        let entry = self.peek()?;
-        (self.top, self.depth) = ((self.top + RETURN_DEPTH - 1) % RETURN_DEPTH, self.depth - 1);
-        Some(entry)
-    }
-}
 
 #[derive(Clone, Copy)]
 enum State {
@@ -113,11 +83,7 @@ impl<'t> Follower<'t> {
             ahead: None,
             taken: 0,
             outcomes: 0,
-            returns: Returns {
-                entries: [(0, NO_BLOCK); RETURN_DEPTH],
-                top: 0,
-                depth: 0,
-            },
+            returns: Returns::new(),
             cycle: CycleCheck::default(),
             state: State::New,
             last_gap: None,
@@ -177,7 +143,8 @@ impl<'t> Follower<'t> {
 
     #[cold]
     fn lose(&mut self, cause: Cause, address: u64) -> State {
-        (self.outcomes, self.returns.depth, self.last_gap) = (0, 0, Some((cause, address)));
+        self.returns.clear();
+        (self.outcomes, self.last_gap) = (0, Some((cause, address)));
         State::Lost {
             cause,
             address,

@@ -12,6 +12,7 @@ mod job;
 mod libipt;
 mod packet;
 mod pool;
+mod returns;
 mod segment;
 mod signals;
 mod step;
