@@ -194,9 +194,6 @@ TEST_F(pt, a_reused_id)
 	expect_steps(self->fd, 0, 0, 20, 0);
 }
 
-#define USER_INDIRECT_CALLS \
-	(HYPERTRACE_LBR_HIDE_KERNEL | (0x1fc & ~HYPERTRACE_LBR_HIDE_INDIRECT_CALL))
-
 static void a_step_at_a_time(void)
 {
 	pin(1);
@@ -220,7 +217,7 @@ TEST_F(lbr, records_travel_with_the_thread)
 
 	ASSERT_OK(set_cpus(self->fd, 3));
 	ASSERT_OK(follow(self->fd, THREAD, target.pid, 0));
-	lbr_start(self->fd, USER_INDIRECT_CALLS);
+	lbr_start_on_calls(self->fd);
 	EXPECT_TRUE(lbr_check(self->fd, ALL_CPUS));
 	target_start(target_create(make_noise));
 	ASSERT_EQ(0, target_run(target));
@@ -250,7 +247,7 @@ TEST_F(lbr, a_new_thread_has_no_past)
 	struct hypertrace_lbr_snapshot snapshot;
 
 	ASSERT_OK(follow(self->fd, PROCESS, target.pid, 0));
-	lbr_start(self->fd, USER_INDIRECT_CALLS);
+	lbr_start_on_calls(self->fd);
 	EXPECT_EQ(SIGSEGV, WTERMSIG(target_run(target)));
 	snapshot = lbr_dump(self->fd, ALL_CPUS, HYPERTRACE_LBR_DUMP_FATAL);
 	ASSERT_GT(snapshot.count, 0);
@@ -261,8 +258,11 @@ TEST_F(lbr, a_new_thread_has_no_past)
 
 static void work_and_sleep(void)
 {
+	long number = __NR_pause;
+
 	work_a(100);
-	pause();
+	/* The C library would add branches. */
+	asm volatile("syscall" : "+a"(number) : : "rcx", "r11", "memory");
 }
 
 TEST_F(lbr, a_sleeping_thread_has_a_snapshot)
@@ -271,7 +271,7 @@ TEST_F(lbr, a_sleeping_thread_has_a_snapshot)
 	struct hypertrace_lbr_snapshot snapshot;
 
 	ASSERT_OK(follow(self->fd, PROCESS, target.pid, 0));
-	lbr_start(self->fd, USER_INDIRECT_CALLS);
+	lbr_start_on_calls(self->fd);
 	target_start(target);
 	target_await_sleep(target);
 	work_c(100);

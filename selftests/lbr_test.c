@@ -98,6 +98,23 @@ TEST_F(lbr, every_operation_in_every_state)
 	EXPECT_EQ(0, session_info(self->fd).state);
 }
 
+/* By an erratum, these record a kind of call only along with that kind of jump. */
+static bool would_lose_calls(int fd, __u32 filter)
+{
+	static const __u8 models[] = {
+		0x1a, 0x1e, 0x25, 0x2c, 0x2e, 0x2f, 0x37, 0x4a, 0x4c, 0x4d, 0x5a, 0x75,
+	};
+	__u32 signature = cpu_info(fd, HERE).signature;
+	__u32 direct = filter & (HYPERTRACE_LBR_HIDE_DIRECT_CALL | HYPERTRACE_LBR_HIDE_DIRECT_JUMP);
+	__u32 indirect = filter &
+			 (HYPERTRACE_LBR_HIDE_INDIRECT_CALL | HYPERTRACE_LBR_HIDE_INDIRECT_JUMP);
+
+	return (signature >> 8 & 15) == 6 &&
+	       memchr(models, (signature >> 12 & 0xf0) | (signature >> 4 & 15), sizeof(models)) &&
+	       (direct == HYPERTRACE_LBR_HIDE_DIRECT_JUMP ||
+		indirect == HYPERTRACE_LBR_HIDE_INDIRECT_JUMP);
+}
+
 TEST_F(lbr, each_filter_bit_on_each_kind_of_core)
 {
 	hog_cpu();
@@ -113,7 +130,8 @@ TEST_F(lbr, each_filter_bit_on_each_kind_of_core)
 				__u32 filter = filters[i] | USER_ONLY;
 				int outcome = lbr_filter(self->fd, filter);
 
-				if (filter & ~lbr_support(self->fd, cpu).filters) {
+				if (filter & ~lbr_support(self->fd, cpu).filters ||
+				    would_lose_calls(self->fd, filter)) {
 					EXPECT_REFUSED(EOPNOTSUPP, LBR_FILTER, outcome);
 					continue;
 				}
@@ -150,16 +168,17 @@ TEST_F(lbr, rings)
 /* Ending on each slot of the hardware's ring. */
 TEST_F(lbr, newest_first_at_full_depth)
 {
-	const __u32 calls_only = 0x1fc & ~HYPERTRACE_LBR_HIDE_INDIRECT_CALL;
+	struct hypertrace_lbr_cpu save = here(0);
 	__u32 depth = lbr_support(self->fd, 0).depth;
 
 	hog_cpu();
-	lbr_start(self->fd, USER_ONLY | calls_only);
+	lbr_start_on_calls(self->fd);
 	for (__u32 steps = depth; steps <= 2 * depth; steps++) {
 		struct hypertrace_lbr_snapshot snapshot;
 
 		work_a(steps);
-		snapshot = lbr_save(self->fd, 0);
+		nested_calls(self->fd, HYPERTRACE_LBR_SAVE, &save);
+		snapshot = lbr_dump(self->fd, 0, 0);
 		ASSERT_EQ(depth, snapshot.count);
 		for (__u32 i = 0; i < depth; i++)
 			ASSERT_EQ(ADDRESS(work_a) + LANE_SLOTS_AT + steps - 1 - i,

@@ -291,6 +291,15 @@ void lbr_start(int fd, __u32 filter)
 	must_equal(0, DO(fd, LBR_ENABLE));
 }
 
+void lbr_start_on_calls(int fd)
+{
+	__u32 filter = 0x1ff & ~(HYPERTRACE_LBR_HIDE_USER | HYPERTRACE_LBR_HIDE_INDIRECT_CALL);
+
+	if (lbr_filter(fd, filter) == REFUSED(EOPNOTSUPP, LBR_FILTER))
+		filter &= ~HYPERTRACE_LBR_HIDE_INDIRECT_JUMP;
+	lbr_start(fd, filter);
+}
+
 int lbr_request(int fd, unsigned long number, __u32 cpu, __u32 value)
 {
 	struct hypertrace_lbr_cpu wanted = { .cpu = cpu, .value = value };

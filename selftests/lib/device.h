@@ -72,6 +72,8 @@ int pt_advance(int fd, int cpu, __u64 tail);
 
 int lbr_filter(int fd, __u32 filter);
 void lbr_start(int fd, __u32 filter);
+/* Records indirect calls in user mode, and indirect jumps only where an erratum demands it. */
+void lbr_start_on_calls(int fd);
 int lbr_request(int fd, unsigned long number, __u32 cpu, __u32 value);
 bool lbr_check(int fd, __u32 cpu);
 struct hypertrace_lbr_support lbr_support(int fd, __u32 cpu);
