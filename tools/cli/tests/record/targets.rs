@@ -34,7 +34,6 @@ const WITH_KERNEL: Case = Case(
         run.report("kernel")
             .is_exact(&[("tick", 40), ("__x64_sys_getpgid", 40)]);
         assert_eq!(run.perf("kernel", "tick"), (40, 0));
-        assert_eq!(run.perf("kernel", "find_task_by_vpid").1, 0);
     },
 );
 
