@@ -14,6 +14,8 @@ fn main() -> io::Result<()> {
     let mut list = String::new();
     // Cargo marks its checkouts so, and never changes them.
     if top.join(".cargo-ok").exists() && top.join("Kbuild").exists() {
+        // A shared target folder may outlive the checkout.
+        println!("cargo::rerun-if-changed={}", top.join("Kbuild").display());
         for path in tree::files(&top)? {
             list += &format!("({path:?}, include_bytes!({:?})),\n", top.join(&path));
         }

@@ -214,7 +214,10 @@ impl Qemu {
             // An overlay cannot cross into a submount.
             server.args(["--readonly", "--cache=always", "--no-announce-submounts"]);
         }
-        if !geteuid().is_root() {
+        if geteuid().is_root() {
+            // Otherwise it keeps a descriptor open for each file that the guest has looked up.
+            server.arg("--inode-file-handles=prefer");
+        } else {
             let (user, group, all) = (geteuid().as_raw(), getegid().as_raw(), u32::MAX);
             server.arg(format!("--translate-uid=squash-guest:0:{user}:{all}"));
             server.arg(format!("--translate-gid=squash-guest:0:{group}:{all}"));
