@@ -108,8 +108,8 @@ fn architectural() {
                         [
                             "plugin_entry>plugin_leaf",
                             "repeat>plugin_entry",
-                            "plugin>repeat",
-                            "main>plugin"
+                            "call_library>repeat",
+                            "main>call_library"
                         ]
                     );
                 },

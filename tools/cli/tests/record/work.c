@@ -135,11 +135,9 @@ static void requests(long count)
 		request(id);
 }
 
-static void plugin(long calls)
+static void call_library(long calls)
 {
-	void (*entry)(void) = dlsym(dlopen("./plugin.so", RTLD_NOW), "plugin_entry");
-
-	repeat(entry, calls);
+	repeat(dlsym(dlopen("./plugin.so", RTLD_NOW), "plugin_entry"), calls);
 }
 
 static void jit(long calls)
@@ -200,7 +198,7 @@ static void filtered(long calls)
 	await();
 }
 
-static void ptwrite(long count)
+static void write_values(long count)
 {
 	for (long i = 1; i <= count; i++)
 		asm volatile("ptwrite %0" : : "r"(0xfeed0000 + i));
@@ -235,9 +233,14 @@ void smash(void)
 }
 
 static void crash(long unused) { tick(); smash(); }
+static void spin(long unused)
+{
+	for (;;)
+		tock();
+}
+
 static void print_fib(long n) { printf("%d\n", fib(n)); }
 static void ticks(long count) { repeat(tick, count); }
-static void spin(long unused) { for (;;) tock(); }
 static void overflow(long n) { move_to(0); model_overflow(0, 100, 50); fib(n); }
 static void late(long n) { model_set_pmi_lateness(1 << 20); fib(n); model_set_pmi_lateness(256); }
 
@@ -246,8 +249,8 @@ int main(int argc, char **argv)
 	static const struct { const char *name; void (*run)(long); } workloads[] = {
 		{ "fib", print_fib }, { "family", family }, { "migrate", migrate },
 		{ "server", server }, { "rounds", rounds }, { "phases", phases },
-		{ "requests", requests }, { "plugin", plugin }, { "jit", jit },
-		{ "clocks", clocks }, { "syscalls", syscalls }, { "ptwrite", ptwrite },
+		{ "requests", requests }, { "plugin", call_library }, { "jit", jit },
+		{ "clocks", clocks }, { "syscalls", syscalls }, { "ptwrite", write_values },
 		{ "signalled", signalled }, { "crash", crash }, { "ticks", ticks },
 		{ "spin", spin }, { "overflow", overflow }, { "late", late },
 		{ "filtered", filtered }, { "trickle", trickle },

@@ -3,11 +3,13 @@
 
 #include <dlfcn.h>
 
+typedef void (*function_t)(void);
+
 int main(int count, char **arguments)
 {
 	for (int i = 1; i < count; i++) {
 		void *library = dlopen(arguments[i], RTLD_NOW);
-		void (*enter)(void) = dlsym(library, "enter");
+		function_t enter = dlsym(library, "enter");
 
 		enter();
 		dlclose(library);

@@ -5,7 +5,7 @@
 #define ROUNDS 25
 #endif
 
-static volatile int sink;
+int sink;
 
 static __attribute__((noipa)) void work(void)
 {
