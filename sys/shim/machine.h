@@ -21,6 +21,8 @@ static int on_nmi(unsigned int type, struct pt_regs *regs)
 static int on_suspend(void *data)
 {
 	call(machine, ON_SUSPEND, 0, 0);
+	/* Sleep loses the IPI for work queued just now, and this CPU's list would be stuck. */
+	irq_work_run();
 	return 0;
 }
 
