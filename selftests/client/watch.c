@@ -27,7 +27,7 @@ static bool overlap(u64 a, u64 a_size, u64 b, u64 b_size)
 
 static bool leads_to(u64 first_table, u64 start, u64 size)
 {
-	u64 next = first_table;
+	u64 table = first_table, next = first_table;
 
 	for (int i = 0; i < MAX_ENTRIES && pfn_valid(PHYS_PFN(next)); i++) {
 		u64 entry = READ_ONCE_NOCHECK(*(u64 *)__va(next));
@@ -37,8 +37,11 @@ static bool leads_to(u64 first_table, u64 start, u64 size)
 		if (entry && overlap(entry & TOPA_ADDRESS, SZ_4K << (entry >> 6 & 15), start, size))
 			return true;
 		next = entry & TOPA_END ? entry & TOPA_ADDRESS : next + sizeof(entry);
-		if (!entry || next == first_table)
+		/* A ring's second lap links to itself, and never back to the first. */
+		if (!entry || next == first_table || next == table)
 			break;
+		if (entry & TOPA_END)
+			table = next;
 	}
 	return false;
 }
