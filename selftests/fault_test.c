@@ -314,7 +314,7 @@ TEST_F(allocations, elsewhere)
 	try_each_fault(&allocation, SCENARIO(following, enable_lbr, check_lbr_enabled));
 }
 
-/* With single pages only, 4 MiB takes three tables. */
+/* With pairs of pages only, each lap of 4 MiB takes two tables. */
 TEST_F(allocations, fragmented_memory)
 {
 	const long steps = 4 * MiB / 6;
@@ -322,14 +322,15 @@ TEST_F(allocations, fragmented_memory)
 
 	allow_allocation_faults();
 	ASSERT_OK(pt_filter(self->fd, own_filter(RING, 4 * MiB)));
-	must(write_file(DEBUGFS "fail_page_alloc/min-order", "1"));
+	/* Pairs of pages must remain: with KASAN's red zone, kmalloc(4096) itself needs one. */
+	must(write_file(DEBUGFS "fail_page_alloc/min-order", "2"));
 	must(write_file(DEBUGFS "fail_page_alloc/task-filter", "1"));
 	must(write_file(DEBUGFS "fail_page_alloc/times", "-1"));
 	must(write_file(DEBUGFS "fail_page_alloc/probability", "100"));
 	must(write_file("/proc/self/make-it-fail", "1"));
 	EXPECT_OK(DO(self->fd, PT_ENABLE));
 	must(write_file(DEBUGFS "fail_page_alloc/probability", "0"));
-	EXPECT_GE(pt_layout(self->fd, 0).regions, 1024);
+	EXPECT_GE(pt_layout(self->fd, 0).regions, 512);
 
 	work_a(steps * 3 / 4);
 	expect_steps(self->fd, 0, steps * 3 / 4, 0, 0);
