@@ -10,11 +10,11 @@ umask 022
 
 version() { "$build/bin/hypertrace" --version | cut -d' ' -f2; }
 
-# copy_source FOLDER: copies what it takes to build the module, for any kernel.
+# copy_source FOLDER [OPTION]...: copies what builds the module and the kselftests. Options are tar's.
 copy_source() {
 	mkdir -p "$1"
 	tar -c -C "$top" --anchored --exclude='./.*' \
-		--exclude=./{build,Documentation,packaging,selftests,tools} . |
+		--exclude=./{build,Documentation,packaging,tools} "${@:2}" . |
 		tar -x -C "$1" --no-same-owner --no-same-permissions --no-overwrite-dir
 }
 

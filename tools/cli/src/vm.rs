@@ -86,22 +86,21 @@ pub fn run(mut args: Args) -> anyhow::Result<ExitCode> {
         let shell = std::env::var_os("SHELL").unwrap_or_else(|| "sh".into());
         args.command.push(shell);
     }
-    let machine = Machine {
-        profile: args.cpu,
-        cpus: args.cpus,
-        memory: args.memory,
-        kernel: args.kernel.to_lowercase(),
-        append: args.append,
-        module: !args.no_module,
-        model: !args.no_model,
-        model_options: args.model_option,
-        kaslr: args.kaslr,
-        suspend: args.suspend,
-        shares: args.share,
-        console: args.console,
-        expect_crash: args.expect_crash,
-        timeout: args.timeout,
-    };
+    let mut machine = Machine::default();
+    machine.profile = args.cpu;
+    machine.cpus = args.cpus;
+    machine.memory = args.memory;
+    machine.kernel = args.kernel.to_lowercase();
+    machine.append = args.append;
+    machine.module = !args.no_module;
+    machine.model = !args.no_model;
+    machine.model_options = args.model_option;
+    machine.kaslr = args.kaslr;
+    machine.suspend = args.suspend;
+    machine.shares = args.share;
+    machine.console = args.console;
+    machine.expect_crash = args.expect_crash;
+    machine.timeout = args.timeout;
     Ok(ExitCode::from(match machine.run(&args.command) {
         Ok(Outcome::Exited(status)) => status,
         Ok(Outcome::Crashed) => 0,

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Finds QEMU, the kernel, the module and the model.
+//! Finds QEMU, the kernel, the module, the model and the kselftests.
 
 use std::env;
 use std::path::{self, Path, PathBuf};
@@ -42,16 +42,38 @@ fn locate(variable: &str, places: &[PathBuf]) -> Result<Option<PathBuf>> {
     Ok(places.iter().find(|path| path.is_file()).cloned())
 }
 
+/// The build folder or the installation that has this command in its `bin/`.
+fn prefix() -> Result<PathBuf> {
+    let executable = env::current_exe()?;
+    Ok(executable
+        .ancestors()
+        .nth(2)
+        .unwrap_or(Path::new("/"))
+        .into())
+}
+
+fn build_folder() -> Result<PathBuf> {
+    path_from("HYPERTRACE_BUILD").map_or_else(prefix, Ok)
+}
+
+/// Builds `target` in the cache, and returns its build folder.
+fn make(target: &str) -> Result<PathBuf> {
+    Source::find(&prefix()?, &cache()?)?.make(target)
+}
+
+/// The folder of the kselftests' programs. If there is none, this builds one in the cache.
+pub fn selftests() -> Result<PathBuf> {
+    let built = build_folder()?.join("selftests");
+    if built.join("run").is_file() {
+        return Ok(built);
+    }
+    Ok(make("selftests-programs")?.join("selftests"))
+}
+
 impl Assets {
     /// Finds what `machine` needs, and fetches or builds what is missing.
     pub fn find(machine: &Machine) -> Result<Self> {
-        let cache = cache()?;
-        // The command is in bin/ of a build folder or of an installation.
-        let executable = env::current_exe()?;
-        let prefix = executable.ancestors().nth(2).unwrap_or(Path::new("/"));
-        let build = path_from("HYPERTRACE_BUILD").unwrap_or_else(|| prefix.to_owned());
-        let make = |target| Source::find(prefix, &cache)?.make(target);
-
+        let (cache, build) = (cache()?, build_folder()?);
         let kernel = cache.join("kernels").join(&machine.kernel);
         let module_name = Path::new(&machine.kernel).join("hypertrace_rs.ko");
         let mut module = locate("HYPERTRACE_MODULE", &[build.join(&module_name)])?;
@@ -68,7 +90,7 @@ impl Assets {
             make("bootstrap")?;
         }
 
-        let installed = prefix.join("lib/hypertrace").join(MODEL);
+        let installed = prefix()?.join("lib/hypertrace").join(MODEL);
         let places = [build.join("lib").join(MODEL), installed];
         let model = match machine.model {
             false => None,

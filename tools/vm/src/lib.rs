@@ -9,16 +9,16 @@
 //! ```
 //! use hypertrace_vm::{Machine, Profile};
 //!
-//! let machine = Machine {
-//!     profile: "Skylake".parse()?,
-//!     cpus: 4,
-//!     ..Machine::default()
-//! };
+//! let mut machine = Machine::default();
+//! machine.profile = "Skylake".parse()?;
+//! machine.cpus = 4;
 //! assert_eq!(machine.profile.name(), "skylake");
 //! assert!("pentium".parse::<Profile>().is_err());
 //! // `machine.run(&["perf".into(), "list".into()])` would boot it.
 //! # Ok::<(), String>(())
 //! ```
+
+#![warn(missing_docs)]
 
 mod assets;
 mod console;
@@ -33,6 +33,7 @@ mod stdio;
 mod tree;
 mod wire;
 
+pub use assets::selftests;
 pub use guest::guest_init;
 pub use machine::{Machine, Outcome};
 pub use profile::Profile;

@@ -24,6 +24,7 @@ const MIN_MEMORY: u64 = 256 * MIB;
 
 /// A guest, before it boots.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Machine {
     /// The processor.
     pub profile: Profile,

@@ -5,8 +5,8 @@
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
-/// Folders that building the module and the model does without.
-const LEFT_OUT: &[&str] = &["Documentation", "build", "corpus", "selftests", "target"];
+/// Folders that building the module, the model and the kselftests does without.
+const LEFT_OUT: &[&str] = &["Documentation", "build", "corpus", "target"];
 
 /// The files under `top`, as sorted paths relative to it.
 pub fn files(top: &Path) -> io::Result<Vec<PathBuf>> {

@@ -4,12 +4,12 @@
 
 use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, IsTerminal, Read, Seek, SeekFrom, Write};
+use std::iter;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::process::{Command, ExitCode, Stdio};
-use std::{env, iter};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use hypertrace_device::Session;
 use hypertrace_record::cpuid;
 
@@ -25,7 +25,8 @@ const MOST_LOG_LINES: usize = 200;
     after_help = "The tests need root, and CPUs 0 and 1 free of other tracers. They take CPU 1 offline for moments."
 )]
 pub struct Args {
-    /// The folder that `make selftests` built [default: beside this command's bin/]
+    /// The folder that `make selftests` built [default: beside this command's bin/, or else
+    /// built in the cache on first use]
     #[arg(long, value_name = "FOLDER")]
     tests: Option<PathBuf>,
     /// Run only these programs, such as lbr_test
@@ -33,20 +34,15 @@ pub struct Args {
 }
 
 fn runner(folder: Option<PathBuf>) -> Result<PathBuf> {
-    let beside = env::current_exe()?.ancestors().nth(2).map(PathBuf::from);
-    let builds = env::var_os("HYPERTRACE_BUILD")
-        .map(PathBuf::from)
-        .into_iter()
-        .chain(beside);
-    let folders: Vec<_> = folder.map_or_else(
-        || builds.map(|build| build.join("selftests")).collect(),
-        |folder| vec![folder],
+    let runner = folder
+        .map_or_else(hypertrace_vm::selftests, Ok)?
+        .join("run");
+    ensure!(
+        runner.is_file(),
+        "there is no {}: --tests takes the build/selftests that `make selftests` writes",
+        runner.display()
     );
-    let runner = folders
-        .iter()
-        .map(|folder| folder.join("run"))
-        .find(|runner| runner.is_file());
-    runner.context("the kselftests are not built: run `make selftests` in the source tree, and pass its build/selftests as --tests")
+    Ok(runner)
 }
 
 /// The kernel log from now on.
