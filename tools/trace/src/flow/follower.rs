@@ -4,6 +4,7 @@
 
 use super::block::{Block, Blocks, End, Hop, NO_BLOCK};
 use super::clock::Timing;
+use super::cycle::CycleCheck;
 use super::returns::Returns;
 use super::segment::Segment;
 use super::signals::{Signal, Signals};
@@ -38,25 +39,6 @@ pub(super) enum Pause {
     Full,
     /// The flow was lost, for the first time in this segment.
     Lost(Cause),
-}
-
-/// Detects a cycle of direct branches, which no packet would ever end (Brent's method).
-#[derive(Default)]
-struct CycleCheck {
-    length: u64,
-    marker: u64,
-}
-
-impl CycleCheck {
-    #[inline(always)]
-    fn is_endless(&mut self, address: u64) -> bool {
-        let repeated = self.length > 0 && self.marker == address;
-        self.length += 1;
-        if self.length.is_power_of_two() {
-            self.marker = address;
-        }
-        repeated
-    }
 }
 
 pub(super) struct Follower<'t> {
@@ -241,7 +223,7 @@ impl<'t> Follower<'t> {
             self.returns.pop();
         }
         self.out.start(arrived, &blocks[block]);
-        self.cycle = CycleCheck::default();
+        self.cycle.reset();
         State::On { address, bits }
     }
 
@@ -386,14 +368,14 @@ impl<'t> Follower<'t> {
         (self.taken, self.outcomes) = (taken, outcomes);
         self.out.instructions += instructions;
         if used != 0 {
-            self.cycle.length = 0;
+            self.cycle.reset();
         }
         current
     }
 
     #[inline(always)]
     fn consumed(&mut self) {
-        self.cycle.length = 0;
+        self.cycle.reset();
         self.tick();
     }
 

@@ -7,6 +7,7 @@
 
 mod block;
 mod clock;
+mod cycle;
 mod follower;
 mod job;
 mod libipt;
