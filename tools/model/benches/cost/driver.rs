@@ -27,7 +27,7 @@ const STREAM_SCRIPT: &str = "
     echo 2 >/proc/sys/kernel/kptr_restrict
     for run in 1 2 3 4 5; do
         hypertrace record -q -o /dev/null --buffer 4M -- ./driver stream our-stream
-        perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid \
+        perf record -q -o /dev/null -m,4M --no-bpf-event --no-buildid --no-switch-events \
             -e intel_pt//u ./driver stream perf-stream
     done";
 
