@@ -10,11 +10,9 @@ mod decode;
 mod export;
 mod live;
 mod manuals;
-#[allow(dead_code)]
 mod parse;
 mod reading;
 mod report;
-#[allow(dead_code)]
 mod terminal;
 mod vm;
 

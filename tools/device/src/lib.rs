@@ -6,14 +6,14 @@
 //! exact contract. Every [`Error`] prints as a cause and a remedy.
 //!
 //! ```
-//! use hypertrace_device::{Follow, PtConfig, PtOptions, Result, Session};
+//! use hypertrace_device::{Follow, PtConfig, PtMode, PtOptions, Result, Session};
 //!
 //! /// The trace of `work`, as far as it ran on `cpu`.
 //! fn trace(cpu: u32, work: impl FnOnce()) -> Result<Vec<u8>> {
 //!     let session = Session::open()?;
 //!     session.set_cpus(&[cpu])?;
 //!     session.follow(Follow::Process(std::process::id()), Default::default())?;
-//!     session.pt_filter(&PtConfig { options: PtOptions::USER, ..PtConfig::default() })?;
+//!     session.pt_filter(&PtConfig::new(PtMode::Stop, 1 << 20, PtOptions::USER))?;
 //!     session.pt_enable_paused()?;
 //!     let buffer = session.pt_map(cpu)?;
 //!

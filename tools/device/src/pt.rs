@@ -108,6 +108,7 @@ pub struct AddressRange {
 
 /// A configuration. The default traces everything into 2 MiB per CPU, until that is full.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct PtConfig {
     /// Bytes per CPU, a power of two; 0 for the present or the default size.
     pub buffer_size: u64,
@@ -127,6 +128,18 @@ pub struct PtConfig {
     pub psb_period: u8,
     /// At most as many ranges as the CPUs have.
     pub ranges: Vec<AddressRange>,
+}
+
+impl PtConfig {
+    /// Traces `options` into buffers of this size, with no filter.
+    pub fn new(mode: PtMode, buffer_size: u64, options: PtOptions) -> Self {
+        Self {
+            mode,
+            buffer_size,
+            options,
+            ..Self::default()
+        }
+    }
 }
 
 impl Default for PtConfig {

@@ -72,6 +72,7 @@ flags! {
 
 /// The tasks during which a session traces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Follow {
     /// Whatever its CPUs run.
     Everything,

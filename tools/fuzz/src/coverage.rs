@@ -6,8 +6,8 @@ use std::path::PathBuf;
 use std::{io, process};
 
 use hypertrace_device::{
-    AddressRange, Buffer, Follow, FollowFlags, PtConditions, PtConfig, PtOptions, RangeKind,
-    Session,
+    AddressRange, Buffer, Follow, FollowFlags, PtConditions, PtConfig, PtMode, PtOptions,
+    RangeKind, Session,
 };
 
 use crate::process::{Layout, allowed_cpus, pin_process, pin_thread};
@@ -15,6 +15,7 @@ use crate::{EdgeDecoder, Gap};
 
 /// Whose edges count.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Target {
     /// The calling thread: an in-process target.
     ThisThread,
@@ -125,13 +126,10 @@ fn claim(
         last: range.end - 1,
         kind: RangeKind::Filter,
     });
+    let mut config = PtConfig::new(PtMode::Stop, buffer_size, PtOptions::USER);
+    config.ranges = ranges.collect();
     session.set_cpus(&[cpu])?;
-    session.pt_filter(&PtConfig {
-        buffer_size,
-        options: PtOptions::USER,
-        ranges: ranges.collect(),
-        ..PtConfig::default()
-    })?;
+    session.pt_filter(&config)?;
     session.pt_enable_paused()?;
     Ok(filter)
 }

@@ -5,7 +5,8 @@
 //! These travel in `PERF_RECORD_HEADER_EVENT_TYPE`, an obsolete record that every perf skips in
 //! silence. The body is a magic number, a tag, the payload's size, six words and the payload.
 
-const KIND: u32 = 65;
+use crate::format::HEADER_EVENT_TYPE as KIND;
+
 const MAGIC: u64 = u64::from_le_bytes(*b"hypertrc");
 const WORDS: usize = 6;
 /// Keeps a record within its 16-bit size.
@@ -81,7 +82,7 @@ pub enum Extra<'a> {
 
 impl<'a> Extra<'a> {
     /// Reads a record, given without its header. `None` if it is not ours, or is malformed.
-    pub fn parse(kind: u32, _misc: u16, body: &'a [u8]) -> Option<Self> {
+    pub fn parse(kind: u32, body: &'a [u8]) -> Option<Self> {
         let (words, payload) = body.split_first_chunk::<{ 8 * (2 + WORDS) }>()?;
         let (words, _) = words.as_chunks();
         let [magic, tag, a, b, c, d, e, f] = std::array::from_fn(|i| u64::from_le_bytes(words[i]));
@@ -204,6 +205,37 @@ impl<'a> Extra<'a> {
 mod tests {
     use super::*;
 
+    /// Files in the wild hold these bytes.
+    #[test]
+    fn the_layout_is_fixed() {
+        let (cpu, pid, tid, start, end) = (3, 0x11, 0x22, 4, 5);
+        let (task, cause) = (0x22_0000_0011, GapCause::Unfollowed);
+        #[rustfmt::skip]
+        let layouts: [(Extra, [u64; 8]); 7] = [
+            (Extra::Gap { cause, cpu, pid, tid, start, end }, [1, task, 4, 5, 3, 2, 0, 0]),
+            (Extra::Hold { pid, tid, start, end }, [2, task, 4, 5, 0, 0, 0, 0]),
+            (
+                Extra::Snapshot { number: 6, time: 4, cpu, pid, tid, duration: 7, reason: b"A" },
+                [1 << 32 | 3, task, 4, 0, 3, 6, 7, 0x41],
+            ),
+            (
+                Extra::Code { pid, address: 6, time: 4, bytes: b"A" },
+                [1 << 32 | 4, 0x11, 4, 6, 0, 0, 0, 0x41],
+            ),
+            (Extra::Symbols { pid, text: b"A" }, [1 << 32 | 5, 0x11, 0, 0, 0, 0, 0, 0x41]),
+            (Extra::Vdso(b"A"), [1 << 32 | 6, 0, 0, 0, 0, 0, 0, 0x41]),
+            (
+                Extra::Lbr { cause: 3, signal: 11, filter: 1, conditions: 4, name: b"A" },
+                [1 << 32 | 7, 0, 3, 11, 1, 4, 0, 0x41],
+            ),
+        ];
+        for (extra, words) in layouts {
+            let body = [b"hypertrc", words.map(u64::to_le_bytes).as_flattened()].concat();
+            assert_eq!(Extra::parse(65, &body), Some(extra));
+            assert_eq!(extra.encode(), (65, body));
+        }
+    }
+
     #[test]
     fn records_survive_a_round_trip_and_any_cut() {
         let (cpu, pid, tid, start, end) = (3, 70_000, u32::MAX, 1 << 40, 1 << 41);
@@ -251,10 +283,10 @@ mod tests {
             },
         ] {
             let (kind, body) = extra.encode();
-            assert_eq!(Extra::parse(kind, 0, &body), Some(extra));
-            assert_eq!(Extra::parse(kind + 1, 0, &body), None);
+            assert_eq!(Extra::parse(kind, &body), Some(extra));
+            assert_eq!(Extra::parse(kind + 1, &body), None);
             for size in 0..body.len() {
-                assert!(Extra::parse(kind, 0, &body[..size]).is_none_or(|cut| cut == extra));
+                assert!(Extra::parse(kind, &body[..size]).is_none_or(|cut| cut == extra));
             }
         }
     }

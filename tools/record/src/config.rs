@@ -13,6 +13,7 @@ const DEFAULT_SIZE: u64 = 2 << 20;
 
 /// How finely a trace tells the time.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Timing {
     /// Not at all, so that threads and CPUs cannot be told apart or ordered.
     None,

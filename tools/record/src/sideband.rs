@@ -96,7 +96,7 @@ impl SideBand {
                 band.watch_threads(pid, &cpus, perf::TASKS | perf::THREADS)?;
                 band.watch(tid, &cpus, extras & perf::SWITCHES)?;
             }
-            Follow::Cr3(_) | Follow::Everything => {}
+            _ => {}
         }
         Ok(band)
     }

@@ -117,7 +117,7 @@ impl Tasks {
         match self.follow {
             Follow::Process(pid) => Some(pid),
             Follow::Thread(tid) => proc::process_of(tid),
-            Follow::Cr3(_) | Follow::Everything => None,
+            _ => None,
         }
     }
 }

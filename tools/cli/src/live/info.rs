@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use hypertrace_device::{
-    Cpu, CpuInfo, Features, Info, LbrSupport, PtCapabilities, PtConfig, PtOptions, Session,
+    Cpu, CpuInfo, Features, Info, LbrSupport, PtCapabilities, PtConfig, PtMode, PtOptions, Session,
     SessionInfo, System,
 };
 use hypertrace_record::{online_cpus, vendor};
@@ -97,11 +97,7 @@ fn kernel() -> String {
 fn is_taken(cpu: u32) -> hypertrace_device::Result<Option<hypertrace_device::Error>> {
     let probe = Session::open()?;
     probe.set_cpus(&[cpu])?;
-    probe.pt_filter(&PtConfig {
-        buffer_size: 4096,
-        options: PtOptions::USER,
-        ..PtConfig::default()
-    })?;
+    probe.pt_filter(&PtConfig::new(PtMode::Stop, 4096, PtOptions::USER))?;
     Ok(probe
         .pt_enable_paused()
         .err()

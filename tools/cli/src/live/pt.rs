@@ -129,20 +129,16 @@ pub struct ConfigArgs {
 impl ConfigArgs {
     fn config(&self, session: &Session) -> Result<PtConfig> {
         let range = |kind| move |&(first, last): &(u64, u64)| AddressRange { first, last, kind };
-        let mut config = PtConfig {
-            buffer_size: self.packets.buffer.unwrap_or(0),
-            mode: self.mode.unwrap_or(Mode::Stop).into(),
-            options: self.packets.options(self.user, self.kernel),
-            cr3: self.cr3.unwrap_or(0),
-            pid: self.cr3_of.unwrap_or(0),
-            ranges: self
-                .range
-                .iter()
-                .map(range(RangeKind::Filter))
-                .chain(self.stop.iter().map(range(RangeKind::Stop)))
-                .collect(),
-            ..PtConfig::default()
-        };
+        let mut config = PtConfig::new(
+            self.mode.unwrap_or(Mode::Stop).into(),
+            self.packets.buffer.unwrap_or(0),
+            self.packets.options(self.user, self.kernel),
+        );
+        config.cr3 = self.cr3.unwrap_or(0);
+        config.pid = self.cr3_of.unwrap_or(0);
+        let filters = self.range.iter().map(range(RangeKind::Filter));
+        let stops = self.stop.iter().map(range(RangeKind::Stop));
+        config.ranges = filters.chain(stops).collect();
         self.packets.timing().apply(session, &mut config)?;
         // A period asks for its packets.
         if let Some(period) = self.mtc_period {
@@ -177,12 +173,10 @@ fn enable(paused: bool, args: &EnableArgs, config: &ConfigArgs) -> Result<String
 }
 
 fn filter(keep: bool, session: &Session, config: &ConfigArgs) -> Result<String> {
-    let config = config.config(session)?;
+    let mut config = config.config(session)?;
     let setup = if keep {
-        session.pt_filter_keeping(&PtConfig {
-            mode: session.pt_setup()?.config.mode,
-            ..config
-        })?
+        config.mode = session.pt_setup()?.config.mode;
+        session.pt_filter_keeping(&config)?
     } else {
         session.pt_filter(&config)?
     };

@@ -176,6 +176,7 @@ pub fn target(follow: Follow) -> String {
         Follow::Thread(tid) => format!("thread {tid}"),
         Follow::Process(pid) => format!("process {pid}"),
         Follow::Cr3(_) => "one page table".into(),
+        _ => "some tasks".into(),
     }
 }
 

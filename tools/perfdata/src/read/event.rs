@@ -5,6 +5,7 @@
 use std::collections::HashMap;
 
 use super::cursor::Cursor;
+use crate::format::SAMPLE_ID_ALL;
 
 // Bits of `perf_event_attr.sample_type`.
 const IP: u64 = 1 << 0;
@@ -31,12 +32,12 @@ const READ_TIMES: u64 = 0b11;
 const READ_ID_AND_LOST: u64 = 0b10100;
 const READ_GROUP: u64 = 1 << 3;
 
-const SAMPLE_ID_ALL: u64 = 1 << 18;
 const BRANCH_HW_INDEX: u64 = 1 << 17;
 const BRANCH_SIZE: usize = 24;
 
 /// Who caused a record, where and when, as far as the file says.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Origin {
     /// The process.
     pub pid: Option<u32>,
@@ -55,6 +56,7 @@ pub(super) fn known(id: u32) -> Option<u32> {
 
 /// A sample of a performance counter, or a saved LBR stack.
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub struct Sample<'a> {
     /// The instruction pointer, or zero.
     pub ip: u64,
@@ -75,6 +77,19 @@ pub struct Branch {
     pub cycles: Option<u16>,
     /// One of the kernel's `PERF_BR_*`, where 0 is unknown.
     pub kind: u8,
+}
+
+impl Branch {
+    /// A branch of which no more is known.
+    pub fn new(from: u64, to: u64) -> Self {
+        Self {
+            from,
+            to,
+            mispredicted: None,
+            cycles: None,
+            kind: 0,
+        }
+    }
 }
 
 impl<'a> Sample<'a> {

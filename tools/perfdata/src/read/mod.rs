@@ -24,12 +24,12 @@ mod record;
 use std::collections::VecDeque;
 use std::ops::Range;
 
+use crate::format::*;
 use cursor::Cursor;
 use event::Events;
 pub use event::{Branch, Origin, Sample};
 pub use record::{Mapping, PtInfo, Record, TracePiece};
 
-const PIPE_HEADER_SIZE: u64 = 16;
 const RECORD_HEADER_SIZE: usize = 8;
 
 /// Why a file, or the rest of it, cannot be read.
@@ -71,7 +71,7 @@ fn section(cursor: &mut Cursor) -> Option<Range<usize>> {
 impl<'a> Reader<'a> {
     /// Checks the header of the file in `bytes`.
     pub fn new(bytes: &'a [u8]) -> Result<Self, Error> {
-        let mut header = Cursor::new(bytes.strip_prefix(b"PERFILE2").ok_or(Error::NotPerfData)?);
+        let mut header = Cursor::new(bytes.strip_prefix(&MAGIC).ok_or(Error::NotPerfData)?);
         let mut reader = Self {
             bytes,
             unread: PIPE_HEADER_SIZE as usize..bytes.len(),
@@ -176,30 +176,30 @@ impl<'a> Reader<'a> {
     ) -> Option<Option<(Origin, Record<'a>)>> {
         let mut cursor = Cursor::new(body);
         match kind {
-            record::SAMPLE => {
+            SAMPLE => {
                 let (origin, sample) = self.events.sample(body)?;
                 return Some(Some((origin, Record::Sample(sample))));
             }
-            record::AUXTRACE => {
+            AUXTRACE => {
                 let size = cursor.u64()? as usize;
                 let position = self.unread.start;
                 let (origin, piece) = TracePiece::parse(cursor, position, self.take(size))?;
                 return Some(Some((origin, Record::Trace(piece))));
             }
-            record::HEADER_ATTR => {
+            HEADER_ATTR => {
                 let size = Cursor::new(body.get(4..)?).u32()? as usize;
                 let (attribute, ids) = body.split_at_checked(size)?;
                 self.events.add(attribute, ids)?;
             }
-            record::HEADER_TRACING_DATA => {
+            HEADER_TRACING_DATA => {
                 self.take(cursor.u32()? as usize);
             }
-            record::HEADER_FEATURE => {
+            HEADER_FEATURE => {
                 let records = record::feature(cursor.u64()?, cursor.rest());
                 self.queued.extend(records.into_iter().map(Ok));
             }
-            record::COMPRESSED | record::COMPRESSED2 => self.give_up(Error::Compressed),
-            ..record::HEADER_ATTR => {
+            COMPRESSED | COMPRESSED2 => self.give_up(Error::Compressed),
+            ..HEADER_ATTR => {
                 let origin = self.events.origin(body).unwrap_or_default();
                 return Some(Some((origin, Record::parse(kind, misc, body)?)));
             }

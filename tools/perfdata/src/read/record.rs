@@ -4,42 +4,7 @@
 
 use super::cursor::Cursor;
 use super::event::{Origin, Sample, known};
-
-const MMAP: u32 = 1;
-const LOST: u32 = 2;
-const COMM: u32 = 3;
-const EXIT: u32 = 4;
-const FORK: u32 = 7;
-pub(super) const SAMPLE: u32 = 9;
-const MMAP2: u32 = 10;
-const AUX: u32 = 11;
-const ITRACE_START: u32 = 12;
-const SWITCH: u32 = 14;
-const SWITCH_CPU_WIDE: u32 = 15;
-const KSYMBOL: u32 = 17;
-const TEXT_POKE: u32 = 20;
-pub(super) const HEADER_ATTR: u32 = 64;
-pub(super) const HEADER_TRACING_DATA: u32 = 66;
-const HEADER_BUILD_ID: u32 = 67;
-const AUXTRACE_INFO: u32 = 70;
-pub(super) const AUXTRACE: u32 = 71;
-pub(super) const HEADER_FEATURE: u32 = 80;
-pub(super) const COMPRESSED: u32 = 81;
-pub(super) const COMPRESSED2: u32 = 83;
-
-const MISC_MMAP_DATA: u16 = 1 << 13;
-const MISC_COMM_EXEC: u16 = 1 << 13;
-const MISC_SWITCH_OUT: u16 = 1 << 13;
-const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
-const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
-
-const FEATURE_BUILD_ID: u64 = 2;
-const FEATURE_OSRELEASE: u64 = 4;
-const FEATURE_CPUID: u64 = 9;
-const AUXTRACE_INTEL_PT: u32 = 1;
-const AUX_TRUNCATED: u64 = 1;
-const KSYMBOL_UNREGISTER: u16 = 1;
-const MAX_BUILD_ID: usize = 20;
+use crate::format::*;
 
 /// A record. Names and paths are bytes, as in the kernel.
 #[derive(Clone, Debug)]

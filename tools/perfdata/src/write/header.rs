@@ -5,6 +5,7 @@
 use super::records::{
     LBR_EVENT, PT_EVENT, Records, SAMPLE_TYPE, SIDE_BAND_EVENT, pair, string, words,
 };
+use crate::format::*;
 
 pub(super) const ATTRIBUTE_SIZE: u32 = 128;
 /// Any number above the fixed ones will do for the PT PMU.
@@ -18,7 +19,6 @@ const BRANCH_ANY_WITH_TYPE: u64 = 1 << 3 | 1 << 16;
 
 const EXCLUDE_USER: u64 = 1 << 4;
 const EXCLUDE_KERNEL: u64 = 1 << 5;
-const SAMPLE_ID_ALL: u64 = 1 << 18;
 /// mmap, comm, task, mmap2, comm_exec, context_switch, ksymbol, text_poke and build_id.
 const SIDE_BAND: u64 =
     1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24 | 1 << 26 | 1 << 29 | 1 << 33 | 1 << 34;
@@ -34,17 +34,6 @@ const CONTROL_MTC_PERIOD: u64 = 0xf << 14;
 const CONFIG_BITS: u64 = 0x0f7b_fe32;
 /// In `config`: the branch bit means what it says.
 const CONFIG_PASS_THROUGH: u64 = 1;
-
-const AUXTRACE_INFO: u32 = 70;
-const HEADER_FEATURE: u32 = 80;
-
-const FEATURE_BUILD_ID: u32 = 2;
-const FEATURE_ARCH: u32 = 6;
-const FEATURE_CPU_COUNT: u32 = 7;
-const FEATURE_CPUID: u32 = 9;
-const FEATURE_EVENT_NAMES: u32 = 12;
-const FEATURE_BRANCH_STACK: u32 = 15;
-const FEATURE_AUXTRACE: u32 = 18;
 
 /// The relation of the time-stamp counter to the file's clock.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -80,6 +69,7 @@ impl Clock {
 
 /// How Intel PT was set up.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct PtHeader {
     /// The value of IA32_RTIT_CTL.
     pub control: u64,
@@ -95,6 +85,7 @@ pub struct PtHeader {
 
 /// What is known as a file is begun.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct Header {
     /// The vendor, such as `GenuineIntel`.
     pub vendor: String,
@@ -176,7 +167,7 @@ impl Header {
     }
 
     /// The sections that end a file, in the order of their numbers.
-    pub(super) fn features(&self) -> Vec<(u32, Vec<u8>)> {
+    pub(super) fn features(&self) -> Vec<(u64, Vec<u8>)> {
         let events = self.events();
         let mut names = words(&[pair(events.len() as u32, ATTRIBUTE_SIZE)]);
         for (attribute, id, name) in events {
@@ -214,16 +205,12 @@ impl Header {
             (FEATURE_ARCH, sized_string("x86_64")),
             (FEATURE_CPUID, sized_string(&self.cpuid())),
         ] {
-            records.push(
-                HEADER_FEATURE,
-                0,
-                &[&words(&[feature.into()]), &content, &[0; 4]],
-            );
+            records.push(HEADER_FEATURE, 0, &[&words(&[feature]), &content, &[0; 4]]);
         }
         if let Some(pt) = self.pt {
-            let (intel_pt, per_task_switches, per_cpu_buffers, no_filter) = (1, 2, 1, 0);
+            let (per_task_switches, per_cpu_buffers, no_filter) = (2, 1, 0);
             let info = [
-                intel_pt,
+                AUXTRACE_INTEL_PT.into(),
                 PT_PMU.into(),
                 pt.clock.shift.into(),
                 pt.clock.mult.into(),

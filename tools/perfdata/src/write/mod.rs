@@ -3,14 +3,15 @@
 //! Writes perf.data, so that whatever has been written can be read at any moment.
 //!
 //! ```
-//! use hypertrace_perfdata::read::{Reader, Record};
-//! use hypertrace_perfdata::write::{BranchEntry, Header, Records, Stamp, Writer};
+//! use hypertrace_perfdata::read::{Branch, Reader, Record};
+//! use hypertrace_perfdata::write::{Header, Records, Stamp, Writer};
 //!
 //! let path = std::env::temp_dir().join(format!("lbr-{}.data", std::process::id()));
-//! let header = Header { lbr: true, ..Header::default() };
+//! let mut header = Header::default();
+//! header.lbr = true;
 //! let mut writer = Writer::new(std::fs::File::create(&path)?, header)?;
 //! let mut records = Records::default();
-//! records.branches(Stamp::default(), &[BranchEntry { from: 16, to: 32, ..Default::default() }]);
+//! records.branches(Stamp::default(), &[Branch::new(16, 32)]);
 //! writer.write(&mut records)?;
 //! writer.finish()?;
 //!
@@ -28,20 +29,15 @@ use std::fs::File;
 use std::io::{self, IoSlice, Write};
 use std::os::unix::fs::FileExt;
 
+use crate::format::*;
 use header::ATTRIBUTE_SIZE;
 pub use header::{Clock, Header, PtHeader};
-pub use records::{BranchEntry, Records, SAMPLE_TYPE, Stamp};
+pub use records::{Records, SAMPLE_TYPE, Stamp};
 use records::{pair, words};
 
-const MAGIC: u64 = u64::from_le_bytes(*b"PERFILE2");
-const PIPE_HEADER_SIZE: u64 = 16;
 const FILE_HEADER_SIZE: u64 = 104;
 /// An attribute, and where its ids are.
 const ENTRY_SIZE: u64 = ATTRIBUTE_SIZE as u64 + 16;
-
-const HEADER_ATTR: u32 = 64;
-const FINISHED_ROUND: u32 = 68;
-const AUXTRACE: u32 = 71;
 
 /// A file being written. It buffers nothing.
 #[derive(Debug)]
@@ -58,7 +54,13 @@ fn preamble(header: &Header, data_end: u64, features: u64) -> Vec<u8> {
     let count = events.len() as u64;
     let entries = FILE_HEADER_SIZE + 8 * count;
     let data = entries + ENTRY_SIZE * count;
-    let mut bytes = words(&[MAGIC, FILE_HEADER_SIZE, ENTRY_SIZE, entries, data - entries]);
+    let mut bytes = words(&[
+        u64::from_le_bytes(MAGIC),
+        FILE_HEADER_SIZE,
+        ENTRY_SIZE,
+        entries,
+        data - entries,
+    ]);
     bytes.extend(words(&[
         data,
         data_end.saturating_sub(data),
@@ -83,7 +85,7 @@ impl Writer {
         let is_pipe = !file.metadata()?.is_file();
         let mut start = Records::default();
         if is_pipe {
-            start.0 = words(&[MAGIC, PIPE_HEADER_SIZE]);
+            start.0 = words(&[u64::from_le_bytes(MAGIC), PIPE_HEADER_SIZE]);
             for (attribute, id, _) in &header.events() {
                 start.push(HEADER_ATTR, 0, &[attribute, &words(&[*id])]);
             }

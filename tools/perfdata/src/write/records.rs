@@ -3,25 +3,11 @@
 //! Encodes records.
 
 use crate::extra::{Extra, MAX_PAYLOAD};
+use crate::format::*;
+use crate::read::Branch;
 
-const MMAP: u32 = 1;
-const COMM: u32 = 3;
-const FORK: u32 = 7;
-const SAMPLE: u32 = 9;
-const MMAP2: u32 = 10;
-const AUX: u32 = 11;
-const ITRACE_START: u32 = 12;
-const SWITCH: u32 = 14;
-const HEADER_BUILD_ID: u32 = 67;
-
-const MISC_KERNEL: u16 = 1;
-const MISC_USER: u16 = 2;
-const MISC_MMAP_BUILD_ID: u16 = 1 << 14;
-const MISC_BUILD_ID_SIZE: u16 = 1 << 15;
-const AUX_TRUNCATED: u64 = 1;
 const READ_AND_EXECUTE: u64 = 5;
 const MAP_PRIVATE: u64 = 2;
-const MAX_BUILD_ID: usize = 20;
 
 // The ids by which records name their events.
 pub(super) const PT_EVENT: u64 = 1;
@@ -81,21 +67,6 @@ fn fixed_build_id(id: &[u8]) -> ([u8; MAX_BUILD_ID], u8) {
     let mut fixed = [0; MAX_BUILD_ID];
     fixed[..size].copy_from_slice(&id[..size]);
     (fixed, size as u8)
-}
-
-/// One record of an LBR stack.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct BranchEntry {
-    /// The address of the branch.
-    pub from: u64,
-    /// Its destination.
-    pub to: u64,
-    /// Whether it was mispredicted, if known.
-    pub mispredicted: Option<bool>,
-    /// Cycles since the branch before, or 0.
-    pub cycles: u16,
-    /// One of the kernel's `PERF_BR_*`, where 0 is unknown.
-    pub kind: u8,
 }
 
 /// Records in their encoded form, ready for a [`Writer`](super::Writer).
@@ -214,7 +185,7 @@ impl Records {
     }
 
     /// Adds an LBR stack of up to 1024 branches, newest first, to a file whose header announces LBR.
-    pub fn branches(&mut self, stamp: Stamp, branches: &[BranchEntry]) {
+    pub fn branches(&mut self, stamp: Stamp, branches: &[Branch]) {
         let branches = &branches[..branches.len().min(1024)];
         let ip = branches.first().map_or(0, |newest| newest.to);
         let count = branches.len() as u64;
@@ -230,8 +201,8 @@ impl Records {
             let prediction = branch
                 .mispredicted
                 .map_or(0, |wrong| if wrong { 1 } else { 2 });
-            let flags =
-                prediction | u64::from(branch.cycles) << 4 | u64::from(branch.kind & 15) << 20;
+            let cycles = u64::from(branch.cycles.unwrap_or(0));
+            let flags = prediction | cycles << 4 | u64::from(branch.kind & 15) << 20;
             body.extend([branch.from, branch.to, flags]);
         }
         let misc = if ip >> 63 == 0 {

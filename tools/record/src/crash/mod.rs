@@ -75,12 +75,11 @@ pub fn arm(
     if let Some(cpus) = cpus {
         session.set_cpus(cpus)?;
     }
-    let config = PtConfig {
-        buffer_size: u64::from(tail).next_power_of_two().max(64 << 10),
-        mode: PtMode::Ring,
-        options: PtOptions::KERNEL | PtOptions::TSC | PtOptions::RETURN_COMPRESSION,
-        ..PtConfig::default()
-    };
+    let config = PtConfig::new(
+        PtMode::Ring,
+        u64::from(tail).next_power_of_two().max(64 << 10),
+        PtOptions::KERNEL | PtOptions::TSC | PtOptions::RETURN_COMPRESSION,
+    );
     let pt = session.pt_filter(&config).and_then(|_| session.pt_enable());
     if let Err(error) = pt
         && !error.is_absent()
@@ -161,8 +160,8 @@ fn copy_kernel(path: &Path, header: &mut Header, records: &mut Records) -> Resul
                 let range = code.start..code.start.saturating_add(code.size);
                 records.kernel_mapping(range, code.offset, &String::from_utf8_lossy(code.path));
             }
-            Record::Other { kind, misc, body } => {
-                let Some(extra) = Extra::parse(kind, misc, body) else {
+            Record::Other { kind, body, .. } => {
+                let Some(extra) = Extra::parse(kind, body) else {
                     continue;
                 };
                 if let Extra::Symbols { text, .. } = extra {
@@ -186,24 +185,21 @@ fn header(crash: &Crash, clock: Clock) -> Header {
         .find_map(|cpu| cpu.pt)
         .unwrap_or_default();
     let number = |key| pt.number(key).unwrap_or(0);
-    Header {
-        vendor: if has_pt {
-            "GenuineIntel".into()
-        } else {
-            cpus::vendor()
-        },
-        signature: pt.number("signature").unwrap_or(cpus::cpuid(1)[0]),
-        cpu_count: crash.cpus.keys().last().map_or(1, |last| last + 1),
-        pt: has_pt.then(|| PtHeader {
-            control: pt.number("control").unwrap_or(ARMED_CONTROL),
-            clock,
-            tsc_per_crystal: (number("tsc_numerator"), number("tsc_denominator")),
-            nominal_ratio: number("nominal_ratio"),
-            ring: true,
-        }),
-        lbr: crash.cpus.values().any(|cpu| !cpu.branches.is_empty()),
-        build_ids: Vec::new(),
+    let mut header = Header::default();
+    header.vendor = cpus::vendor();
+    header.signature = pt.number("signature").unwrap_or(cpus::cpuid(1)[0]);
+    header.cpu_count = crash.cpus.keys().last().map_or(1, |last| last + 1);
+    header.lbr = crash.cpus.values().any(|cpu| !cpu.branches.is_empty());
+    if has_pt {
+        header.vendor = "GenuineIntel".into();
+        let setup = header.pt.insert(PtHeader::default());
+        setup.control = pt.number("control").unwrap_or(ARMED_CONTROL);
+        setup.clock = clock;
+        setup.tsc_per_crystal = (number("tsc_numerator"), number("tsc_denominator"));
+        setup.nominal_ratio = number("nominal_ratio");
+        setup.ring = true;
     }
+    header
 }
 
 /// Writes the last crash in the files `logs` to `path`, with the kernel's code from `folder`.

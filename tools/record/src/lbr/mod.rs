@@ -13,7 +13,7 @@ use anyhow::{Context, Result};
 use hypertrace_device::{Follow, LbrCause, LbrConditions, LbrFilter, LbrSnapshot, Session};
 use hypertrace_perfdata::extra::Extra;
 use hypertrace_perfdata::read::{Reader, Record};
-use hypertrace_perfdata::write::{BranchEntry, Clock, Stamp};
+use hypertrace_perfdata::write::{Clock, Stamp};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::keeper;
@@ -106,7 +106,7 @@ pub fn name(
     });
     let side_band = match session.describe()?.follow {
         Follow::Process(_) | Follow::Thread(_) => keeper::side_band(session)?,
-        Follow::Cr3(_) | Follow::Everything => {
+        _ => {
             let state =
                 |pid| sideband::present_state(Tasks::running(Follow::Process(pid), false), &[]);
             snapshots
@@ -146,7 +146,7 @@ pub fn read(
     for entry in Reader::new(&bytes).with_context(|| path.display().to_string())? {
         match entry {
             Err(error) => note(format!("{}: {error}", path.display())),
-            Ok((_, Record::Other { kind, misc, body })) => match Extra::parse(kind, misc, body) {
+            Ok((_, Record::Other { kind, body, .. })) => match Extra::parse(kind, body) {
                 Some(Extra::Symbols {
                     pid: KERNEL_PID,
                     text,
@@ -213,16 +213,9 @@ pub fn read(
                     cpu,
                     time: origin.time,
                 };
-                let branches = sample.branches().map(|branch| BranchEntry {
-                    from: branch.from,
-                    to: branch.to,
-                    mispredicted: branch.mispredicted,
-                    cycles: branch.cycles.unwrap_or(0),
-                    kind: branch.kind,
-                });
                 show(&names.name(Raw {
                     occasion,
-                    branches: branches.collect(),
+                    branches: sample.branches().collect(),
                 }))?;
             }
             _ => {}

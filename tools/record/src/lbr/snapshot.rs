@@ -6,7 +6,8 @@ use std::time::Duration;
 
 use hypertrace_device::{BranchType, LbrCause, LbrConditions, LbrFilter, LbrSnapshot};
 use hypertrace_perfdata::extra::Extra;
-use hypertrace_perfdata::write::{BranchEntry, Clock, Records, Stamp};
+use hypertrace_perfdata::read::Branch as BranchEntry;
+use hypertrace_perfdata::write::{Clock, Records, Stamp};
 use hypertrace_trace::SourceLine;
 
 /// Our types of branch, with the kernel's `PERF_BR_*`.
@@ -91,16 +92,15 @@ pub(crate) struct Raw {
 }
 
 pub(crate) fn entry(branch: &hypertrace_device::Branch) -> BranchEntry {
-    BranchEntry {
-        from: branch.from,
-        to: branch.to,
-        mispredicted: branch.mispredicted,
-        cycles: branch.cycles.unwrap_or(0),
-        kind: KINDS
-            .iter()
-            .find(|(kind, _)| Some(*kind) == branch.kind)
-            .map_or(0, |&(_, perf)| perf),
-    }
+    let mut entry = BranchEntry::new(branch.from, branch.to);
+    entry.mispredicted = branch.mispredicted;
+    // A file cannot tell 0 cycles from none.
+    entry.cycles = branch.cycles.filter(|&cycles| cycles != 0);
+    entry.kind = KINDS
+        .iter()
+        .find(|(kind, _)| Some(*kind) == branch.kind)
+        .map_or(0, |&(_, perf)| perf);
+    entry
 }
 
 impl Raw {
@@ -149,7 +149,7 @@ impl Raw {
             from: site(entry.from),
             to: site(entry.to),
             mispredicted: entry.mispredicted,
-            cycles: Some(entry.cycles).filter(|&cycles| cycles != 0),
+            cycles: entry.cycles,
             kind: match KINDS.iter().find(|&&(_, perf)| perf == entry.kind) {
                 Some(&(kind, _)) => Some(kind),
                 None => (entry.kind != 0).then_some(BranchType::Other),

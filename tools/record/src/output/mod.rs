@@ -50,31 +50,28 @@ pub fn header(session: &Session, clock: Option<Clock>) -> Result<Header> {
         .into_iter()
         .find(|cpu| online.contains(cpu));
     let cpu = session.cpu_info(traced.unwrap_or_default())?;
-    let pt = |clock| -> Result<_> {
-        let setup = session.pt_setup()?;
-        Ok(PtHeader {
-            control: setup.control,
-            clock,
-            tsc_per_crystal: cpu.tsc_per_crystal,
-            nominal_ratio: cpu.nominal_ratio,
-            ring: setup.config.mode == PtMode::Ring,
-        })
-    };
     let build_ids = [
         ("[kernel.kallsyms]", kernel::build_id()),
         ("[vdso]", vdso().as_deref().and_then(elf::build_id_of)),
     ];
-    Ok(Header {
-        vendor: cpus::vendor(),
-        signature: cpu.signature,
-        cpu_count: session.info()?.cpu_count,
-        pt: clock.map(pt).transpose()?,
-        lbr: clock.is_none(),
-        build_ids: build_ids
-            .into_iter()
-            .filter_map(|(name, id)| Some((name.into(), id?)))
-            .collect(),
-    })
+    let mut header = Header::default();
+    header.vendor = cpus::vendor();
+    header.signature = cpu.signature;
+    header.cpu_count = session.info()?.cpu_count;
+    header.lbr = clock.is_none();
+    header.build_ids = build_ids
+        .into_iter()
+        .filter_map(|(name, id)| Some((name.into(), id?)))
+        .collect();
+    if let Some(clock) = clock {
+        let (setup, pt) = (session.pt_setup()?, header.pt.insert(PtHeader::default()));
+        pt.control = setup.control;
+        pt.clock = clock;
+        pt.tsc_per_crystal = cpu.tsc_per_crystal;
+        pt.nominal_ratio = cpu.nominal_ratio;
+        pt.ring = setup.config.mode == PtMode::Ring;
+    }
+    Ok(header)
 }
 
 pub struct Output<'n> {

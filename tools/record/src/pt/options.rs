@@ -91,11 +91,7 @@ impl Options {
         note: &dyn Fn(String),
     ) -> Result<(PtConfig, u32)> {
         let (cpus, info) = (common_abilities(session)?, session.info()?);
-        let mut config = PtConfig {
-            buffer_size: self.buffer_size,
-            options: self.packets,
-            ..PtConfig::default()
-        };
+        let mut config = PtConfig::new(PtMode::Stop, self.buffer_size, self.packets);
         if !cpus.pt.contains(PtCapabilities::PRESENT) {
             // The module's refusal says more than ours would.
             session.pt_enable_paused()?;

@@ -83,6 +83,7 @@ impl Cpu {
 
 /// Code that the user supplies. It takes precedence over what a recording says.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub enum Image {
     /// An ELF file, with the address of its first page unless it is where it was linked.
     Elf(PathBuf, Option<u64>),

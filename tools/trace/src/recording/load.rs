@@ -183,7 +183,7 @@ impl<'a> Loader<'a> {
                 self.changes
                     .push((time, Change::Other(Box::new((origin.cpu, record)))));
             }
-            Record::Other { kind, misc, body } => Extra::parse(kind, misc, body)
+            Record::Other { kind, body, .. } => Extra::parse(kind, body)
                 .into_iter()
                 .for_each(|extra| self.add_extra(extra)),
             _ => {}

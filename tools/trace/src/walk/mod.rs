@@ -26,6 +26,7 @@ type Visitor<'a, 't> = dyn FnMut(&Context<'_, 't>, &Event<'t>) -> io::Result<()>
 
 /// What follows the flow.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Engine {
     /// Our block-caching decoder. Where it loses the flow, libipt gets a try.
     #[default]

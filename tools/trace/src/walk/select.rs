@@ -12,6 +12,7 @@ use crate::{Function, Thread};
 
 /// The end of a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Last {
     /// This many instructions.
     Instructions(u64),
