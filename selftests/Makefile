@@ -27,7 +27,9 @@ $(OUTPUT)/lib/%.o: lib/%.S $(LOCAL_HDRS)
 	$(CC) $(CFLAGS) -c -o $@ $<
 
 $(OUTPUT)/%: %.c $(library) $(LOCAL_HDRS)
-	$(CC) $(CFLAGS) $(link) $(LDFLAGS) -o $@ $< $(library) -lipt -pthread
+	$(CC) $(CFLAGS) $(link) $(LDFLAGS) -o $@ $(filter %.c,$^) $(library) -lipt -pthread
+
+$(OUTPUT)/stress: stress_operations.c
 
 $(OUTPUT)/worker: worker.c $(OUTPUT)/lib/workload.o
 	$(CC) $(CFLAGS) $(link) -static -o $@ $^
