@@ -13,8 +13,9 @@ pub(super) fn advance(head: u64, offset: u64, size: u64) -> u64 {
 /// ```text
 ///       tail                          limit = the tail's quarter, one lap on
 ///   |----+---|--------|--------|--------|
-///                              `-- once the head is here, the task is held; the quarter that
-///                                  remains is the headroom for a late interrupt
+///                     |        `-- once the head is here, the task is held; the quarter that
+///                     |            remains is the headroom for a late interrupt
+///                     `-- from here on, the reader is woken
 /// ```
 #[derive(Clone, Copy)]
 pub(super) struct Quarters {
@@ -39,6 +40,11 @@ impl Quarters {
         tail.wrapping_shr(self.shift)
             .wrapping_add(4)
             .wrapping_shl(self.shift)
+    }
+
+    /// Tells whether there is enough to pay for waking the reader.
+    pub(super) fn is_worth_reading(self, tail: u64, head: u64) -> bool {
+        self.ends_between(tail, head) >= 2
     }
 
     /// Tells whether the head has entered the headroom.

@@ -289,7 +289,9 @@ impl Engine {
 
         let (head, quarters) = (self.output.head, self.output.quarters());
         let has_ended = self.paused || self.output.is_halted() || !self.is_attached();
-        if head != old_head && (has_ended || quarters.ends_between(old_head, head) > 0) {
+        let is_due =
+            quarters.ends_between(old_head, head) > 0 && quarters.is_worth_reading(tail, head);
+        if is_due || (has_ended && head != old_head) {
             self.tracer.reader.doorbell.ring(local);
         }
 

@@ -188,8 +188,7 @@ impl Tracer {
     /// Tells whether some CPU's stream is worth reading.
     pub(crate) fn is_readable(&self) -> bool {
         let is_readable = |status: uapi::pt_status| {
-            let quarters = Quarters::of(status.buffer_size);
-            quarters.ends_between(status.tail, status.head) > 0
+            Quarters::of(status.buffer_size).is_worth_reading(status.tail, status.head)
                 || (status.state != uapi::PT_STATE_TRACING && status.head > status.tail)
         };
         self.streaming.load(Relaxed)

@@ -160,9 +160,12 @@ TEST_F(stream, poll_and_advance)
 	pt_start(self->fd, own_filter(STREAM, 256 * KiB));
 	work_a(100);
 	EXPECT_EQ(0, poll_for(self->fd, 0));
+	while (pt_size(self->fd).bytes < 64 * KiB)
+		work_a(1000);
+	EXPECT_EQ(0, poll_for(self->fd, 0));
 	work_a(12000);
 	EXPECT_EQ(POLLIN, poll_for(self->fd, PATIENCE_MS));
-	EXPECT_GE(pt_status(self->fd, 0).head, 64 * KiB);
+	EXPECT_GE(pt_status(self->fd, 0).head, 128 * KiB);
 
 	head = pt_pause(self->fd).bytes;
 	EXPECT_REFUSED(EINVAL, FIELD, pt_advance(self->fd, 0, head + 1));

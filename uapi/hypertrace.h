@@ -784,9 +784,9 @@ struct hypertrace_pt_mmap {
  * @tail: The new tail, from the present one to the published head.
  *
  * Hands the bytes before @tail back to a stream. poll() reports POLLIN when a
- * stream's head has passed into another quarter of the buffer than its tail, when
- * a stream that is not tracing has unread bytes, or when an event is waiting. It
- * reports POLLHUP once the session is destroyed.
+ * stream's head is two quarters of the buffer beyond the start of its tail's
+ * quarter, when a stream that is not tracing has unread bytes, or when an event is
+ * waiting. It reports POLLHUP once the session is destroyed.
  */
 struct hypertrace_pt_advance {
 	struct hypertrace_header header;
