@@ -4,8 +4,14 @@
 
 use kernel::prelude::*;
 
+use super::{
+    refusal::try_broadcast,
+    Outcome, //
+};
 use crate::sys::{
     cpu::{
+        CpuSet,
+        HotplugGuard,
         Local,
         PerCpu, //
     },
@@ -30,6 +36,29 @@ impl<T> Slots<T> {
     ) -> Result<R> {
         let mut engine = self.0.get(cpu).ok_or(EBADFD)?.lock(local).ok_or(EBUSY)?;
         Ok(f(engine.as_mut().ok_or(EBADFD)?))
+    }
+
+    /// The same for this CPU's engine.
+    #[inline(always)]
+    pub(crate) fn here<R>(&self, local: &Local, f: impl FnOnce(&mut T) -> R) -> Result<R> {
+        self.with(local, local.cpu(), f)
+    }
+
+    /// Calls `f` with the engine of each CPU that has one, on that CPU if it is online, and
+    /// returns one of the failures. The caller must have claimed the CPUs.
+    pub(crate) fn for_each(
+        &self,
+        hotplug: &HotplugGuard,
+        cpus: &CpuSet,
+        f: impl Fn(&Local, u32, &mut T) -> Outcome + Sync,
+    ) -> Outcome
+    where
+        T: Send,
+    {
+        try_broadcast(cpus, hotplug, |local, cpu| {
+            self.with(local, cpu, |engine| f(local, cpu, engine))
+                .unwrap_or(Ok(()))
+        })
     }
 
     /// Returns the old engine, so that it is dropped with interrupts on. Task context only.

@@ -24,7 +24,7 @@ use crate::{
 
 impl Driver {
     fn with_lbr<R>(&self, local: &Local, f: impl FnOnce(&mut Engine) -> Outcome<R>) -> Result<R> {
-        let outcome = self.lbr.engines.with(local, local.cpu(), f)?;
+        let outcome = self.lbr.engines.here(local, f)?;
         outcome.map_err(|refusal| refusal.errno)
     }
 }
@@ -74,7 +74,7 @@ impl Api for Driver {
 
     fn pt_set_paused(&self, local: &Local, paused: bool) -> Result {
         let engines = &self.pt.engines;
-        engines.with(local, local.cpu(), |e| e.set_paused(local, paused))
+        engines.here(local, |e| e.set_paused(local, paused))
     }
 
     fn register_hypervisor(&self, hypervisor: Hypervisor, is_guest: bool) -> Result {

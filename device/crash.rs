@@ -156,15 +156,12 @@ impl Driver {
             ..lbr::Occasion::of(uapi::LBR_CAUSE_CRASH)
         };
         let stopped = self.pt.on_crash(local, may_retry);
-        let _ = self
-            .lbr
-            .engines
-            .with(local, cpu, |e| e.save(local, occasion));
+        let _ = self.lbr.engines.here(local, |e| e.save(local, occasion));
 
         let origin = self
             .pt
             .engines
-            .with(local, cpu, |e| e.tracer.reader.origin(local));
+            .here(local, |e| e.tracer.reader.origin(local));
         let place = self.crash.stops.get(cpu).and_then(|s| s.origin.lock(local));
         if let (Some(mut place), Ok(origin)) = (place, origin) {
             *place = origin;

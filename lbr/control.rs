@@ -30,6 +30,7 @@ use crate::{
             Facility, //
         },
         refusal::try_broadcast,
+        slots::Slots,
         Outcome,
         Refusal, //
     },
@@ -96,17 +97,8 @@ impl Control {
         Ok(enabled.claim.cpus())
     }
 
-    /// Calls `f` with each engine and its CPU, on that CPU if it is online.
-    fn for_each(
-        &self,
-        hotplug: &HotplugGuard,
-        cpus: &CpuSet,
-        f: impl Fn(&Local, u32, &mut Engine) -> Outcome + Sync,
-    ) -> Outcome {
-        try_broadcast(cpus, hotplug, |local, cpu| {
-            let outcome = self.recorder.with_engine(local, cpu, |e| f(local, cpu, e));
-            outcome.unwrap_or(Ok(()))
-        })
+    fn engines(&self) -> &Slots<Engine> {
+        &self.recorder.hardware.engines
     }
 
     /// Calls `f` on each chosen CPU that is online.
@@ -117,12 +109,15 @@ impl Control {
     ) -> Outcome {
         let cpus = self.cpus()?;
         match choice {
-            Choice::All => self.for_each(&HotplugGuard::new(), cpus, |local, _, engine| {
-                if engine.is_attached() {
-                    f(local, engine)?;
-                }
-                Ok(())
-            }),
+            Choice::All => {
+                self.engines()
+                    .for_each(&HotplugGuard::new(), cpus, |local, _, engine| {
+                        if engine.is_attached() {
+                            f(local, engine)?;
+                        }
+                        Ok(())
+                    })
+            }
             Choice::One(cpu) => {
                 let call = |local: &Local| self.recorder.with_engine(local, cpu, |e| f(local, e));
                 let outcome = cpu::run_on(cpu, call).flatten();
@@ -159,12 +154,13 @@ impl Control {
             Ok(())
         };
         let attached = cpus.iter().try_for_each(install).and_then(|()| {
-            self.for_each(&hotplug, cpus, |local, cpu, engine| {
-                if cpu == local.cpu() {
-                    engine.attach(local)?;
-                }
-                Ok(())
-            })
+            self.engines()
+                .for_each(&hotplug, cpus, |local, cpu, engine| {
+                    if cpu == local.cpu() {
+                        engine.attach(local)?;
+                    }
+                    Ok(())
+                })
         });
         if attached.is_err() {
             self.tear_down(&hotplug, cpus, false);
@@ -202,12 +198,12 @@ impl Control {
     }
 
     fn tear_down(&self, hotplug: &HotplugGuard, cpus: &CpuSet, clear: bool) {
-        let _ = self.for_each(hotplug, cpus, |local, _, engine| {
+        let _ = self.engines().for_each(hotplug, cpus, |local, _, engine| {
             engine.detach(local, clear);
             Ok(())
         });
         for cpu in cpus.iter() {
-            self.recorder.hardware.engines.replace(cpu, None);
+            self.engines().replace(cpu, None);
         }
         self.set_shared(None);
     }
@@ -232,7 +228,7 @@ impl Control {
         if self.is_enabled() {
             let hotplug = HotplugGuard::new();
             let apply = |filter| {
-                self.for_each(&hotplug, cpus, |local, _, engine| {
+                self.engines().for_each(&hotplug, cpus, |local, _, engine| {
                     engine.stored_filter = filter;
                     engine.restart(local, None)
                 })

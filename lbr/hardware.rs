@@ -87,7 +87,7 @@ impl Hardware {
     }
 
     pub(crate) fn on_resume(&self, local: &Local) {
-        let _ = self.engines.with(local, local.cpu(), |engine| {
+        let _ = self.engines.here(local, |engine| {
             if engine.attach(local).is_err() {
                 engine.detach(local, false);
             }
@@ -95,8 +95,6 @@ impl Hardware {
     }
 
     pub(crate) fn on_suspend(&self, local: &Local) {
-        let _ = self
-            .engines
-            .with(local, local.cpu(), |e| e.detach(local, false));
+        let _ = self.engines.here(local, |e| e.detach(local, false));
     }
 }

@@ -146,7 +146,7 @@ impl Recorder {
     /// Restarts this CPU's records, which a debug exception stops, whichever session has them.
     pub(crate) fn after_breakpoint(&self, local: &Local) {
         let engines = &self.hardware.engines;
-        let _ = engines.with(local, local.cpu(), |engine| engine.rearm(local));
+        let _ = engines.here(local, |engine| engine.rearm(local));
     }
 
     /// A followed thread has got this CPU.

@@ -36,9 +36,9 @@ use crate::{
         },
         refusal::{
             ensure,
-            ensure_field,
-            try_broadcast, //
+            ensure_field, //
         },
+        slots::Slots,
         Outcome,
         Refusal, //
     },
@@ -128,16 +128,12 @@ impl Control {
         Ok(outputs)
     }
 
-    /// Calls `f` with each engine, on its own CPU if that is online.
-    fn for_each(&self, hotplug: &HotplugGuard, cpus: &CpuSet, f: &EngineFn<'_>) -> Outcome {
-        try_broadcast(cpus, hotplug, |local, cpu| {
-            let outcome = self.tracer.with_engine(local, cpu, |e| f(local, e));
-            outcome.unwrap_or(Ok(()))
-        })
+    fn engines(&self) -> &Slots<Engine> {
+        &self.tracer.hardware.engines
     }
 
     fn set_blocked(&self, hotplug: &HotplugGuard, cpus: &CpuSet, blocked: bool) {
-        let _ = self.for_each(hotplug, cpus, &|local, engine| {
+        let _ = self.engines().for_each(hotplug, cpus, |local, _, engine| {
             engine.set_blocked(local, blocked);
             Ok(())
         });
@@ -189,12 +185,13 @@ impl Control {
             hardware.install(&hotplug, KBox::new(engine, GFP_KERNEL_ACCOUNT)?)
         };
         let attached = cpus.iter().try_for_each(&mut install).and_then(|()| {
-            self.for_each(&hotplug, cpus, &|local, engine| {
-                if engine.cpu.cpu == local.cpu() {
-                    hardware.attach(local, engine)?;
-                }
-                Ok(())
-            })
+            self.engines()
+                .for_each(&hotplug, cpus, |local, cpu, engine| {
+                    if cpu == local.cpu() {
+                        hardware.attach(local, engine)?;
+                    }
+                    Ok(())
+                })
         });
         if let Err(refusal) = attached {
             self.tear_down(&hotplug, cpus);
@@ -213,7 +210,7 @@ impl Control {
     }
 
     fn tear_down(&self, hotplug: &HotplugGuard, cpus: &CpuSet) {
-        let _ = self.for_each(hotplug, cpus, &|local, engine| {
+        let _ = self.engines().for_each(hotplug, cpus, |local, _, engine| {
             engine.detach(local);
             Ok(())
         });
@@ -262,11 +259,12 @@ impl Control {
         let (cpus, hotplug) = (self.cpus()?, HotplugGuard::new());
         self.set_blocked(&hotplug, cpus, true);
         self.zero_buffers(cpus);
-        self.for_each(&hotplug, cpus, &|local, engine| {
-            engine.rewind(local);
-            engine.set_blocked(local, false);
-            Ok(())
-        })?;
+        self.engines()
+            .for_each(&hotplug, cpus, |local, _, engine| {
+                engine.rewind(local);
+                engine.set_blocked(local, false);
+                Ok(())
+            })?;
         self.tracer.reader.doorbell.wake();
         Ok(())
     }
@@ -308,17 +306,18 @@ impl Control {
         }
         // Dropping a configuration may sleep, so the old one must outlast the engines' references.
         let _old = core::mem::replace(&mut self.config, config);
-        self.for_each(&hotplug, cpus, &|local, engine| {
-            engine.config = self.config.clone();
-            let slot = outputs.as_ref().and_then(|all| all.get(engine.cpu.cpu));
-            if let Some(mut slot) = slot.and_then(|slot| slot.lock(local)) {
-                let swapped = slot.as_mut().map(|new| engine.swap_output(local, new));
-                if let Some(Err(_)) = swapped {
-                    core::mem::forget(slot.take());
+        self.engines()
+            .for_each(&hotplug, cpus, |local, cpu, engine| {
+                engine.config = self.config.clone();
+                let slot = outputs.as_ref().and_then(|all| all.get(cpu));
+                if let Some(mut slot) = slot.and_then(|slot| slot.lock(local)) {
+                    let swapped = slot.as_mut().map(|new| engine.swap_output(local, new));
+                    if let Some(Err(_)) = swapped {
+                        core::mem::forget(slot.take());
+                    }
                 }
-            }
-            Ok(())
-        })?;
+                Ok(())
+            })?;
         self.announce(cpus);
         self.set_blocked(&hotplug, cpus, false);
         Ok(())
@@ -326,19 +325,20 @@ impl Control {
 
     /// Blocks the engines and writes `config`'s filters, or else leaves them tracing as before.
     fn program(&self, hotplug: &HotplugGuard, cpus: &CpuSet, config: &Config) -> Outcome {
-        self.for_each(hotplug, cpus, &|local, engine| {
-            engine.set_blocked(local, true);
-            Ok(engine.program(local, config)?)
-        })
-        .inspect_err(|_| {
-            let _ = self.for_each(hotplug, cpus, &|local, engine| {
-                if insist(|| engine.program(local, &self.config)).is_err() {
-                    engine.fail(local);
-                }
-                engine.set_blocked(local, false);
-                Ok(())
-            });
-        })
+        self.engines()
+            .for_each(hotplug, cpus, |local, _, engine| {
+                engine.set_blocked(local, true);
+                Ok(engine.program(local, config)?)
+            })
+            .inspect_err(|_| {
+                let _ = self.engines().for_each(hotplug, cpus, |local, _, engine| {
+                    if insist(|| engine.program(local, &self.config)).is_err() {
+                        engine.fail(local);
+                    }
+                    engine.set_blocked(local, false);
+                    Ok(())
+                });
+            })
     }
 
     /// Returns the buffer of one of the session's CPUs.
@@ -406,8 +406,6 @@ impl Control {
         Ok(())
     }
 }
-
-type EngineFn<'a> = dyn Fn(&Local, &mut Engine) -> Outcome + Sync + 'a;
 
 impl Drop for Control {
     fn drop(&mut self) {

@@ -160,7 +160,7 @@ impl Hardware {
     pub(crate) fn on_resume(&self, local: &Local) {
         let state = self.cpus.get(local.cpu());
         let lost = state.is_some_and(|state| state.lost.load(Relaxed));
-        let _ = self.engines.with(local, local.cpu(), |engine| {
+        let _ = self.engines.here(local, |engine| {
             if lost || self.attach(local, engine).is_err() {
                 engine.detach(local);
                 engine.fail(local);
@@ -170,7 +170,7 @@ impl Hardware {
     }
 
     pub(crate) fn on_suspend(&self, local: &Local) {
-        let _ = self.engines.with(local, local.cpu(), |engine| {
+        let _ = self.engines.here(local, |engine| {
             engine.detach(local);
             engine.tracer.reader.doorbell.ring(local);
         });
@@ -185,24 +185,20 @@ impl Hardware {
     pub(crate) fn on_nmi(&self, local: &Local) {
         let served = self
             .engines
-            .with(local, local.cpu(), |engine| engine.on_interrupt(local));
+            .here(local, |engine| engine.on_interrupt(local));
         if served == Err(EBUSY) {
             machine::kick(local, local.cpu());
         }
     }
 
     pub(crate) fn on_kick(&self, local: &Local) {
-        let _ = self
-            .engines
-            .with(local, local.cpu(), |engine| engine.sync(local));
+        let _ = self.engines.here(local, |engine| engine.sync(local));
     }
 
     /// Pauses this CPU's trace. If the crash has interrupted the engine's user, the trace is only
     /// cut off, and this returns `false`.
     pub(crate) fn on_crash(&self, local: &Local, may_retry: bool) -> bool {
-        let paused = self
-            .engines
-            .with(local, local.cpu(), |engine| engine.on_crash(local));
+        let paused = self.engines.here(local, |engine| engine.on_crash(local));
         if paused == Err(EBUSY) && !may_retry {
             let _ = regs::CTL.write(local, 0);
         }

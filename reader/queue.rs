@@ -20,6 +20,7 @@ use kernel::{
 use crate::sys::{
     cpu::Local,
     lock::NmiLock,
+    table_of,
     uapi, //
 };
 
@@ -41,16 +42,12 @@ pub(super) struct Queue {
 
 impl Queue {
     pub(super) fn new() -> Result<Self> {
-        let mut slots = KVVec::with_capacity(u64_as_usize(CAPACITY), GFP_KERNEL_ACCOUNT)?;
-        for _ in 0..CAPACITY {
-            let slot = Slot {
-                filled: AtomicFlag::new(false),
-                event: NmiLock::new(uapi::zeroed()),
-            };
-            slots.push(slot, GFP_KERNEL_ACCOUNT)?;
-        }
+        let slot = || Slot {
+            filled: AtomicFlag::new(false),
+            event: NmiLock::new(uapi::zeroed()),
+        };
         Ok(Self {
-            slots,
+            slots: table_of(u64_as_usize(CAPACITY), slot)?,
             reserved: Atomic::new(0),
             taken: Atomic::new(0),
             dropped: Atomic::new(0),

@@ -115,11 +115,7 @@ struct CacheAligned<T>(T);
 
 impl<T> PerCpu<T> {
     pub(crate) fn new(mut make: impl FnMut() -> T) -> Result<Self> {
-        let mut values = KVVec::with_capacity(u32_as_usize(nr_cpu_ids()), GFP_KERNEL_ACCOUNT)?;
-        for _ in 0..nr_cpu_ids() {
-            values.push(CacheAligned(make()), GFP_KERNEL_ACCOUNT)?;
-        }
-        Ok(Self(values))
+        super::table_of(u32_as_usize(nr_cpu_ids()), || CacheAligned(make())).map(Self)
     }
 
     pub(crate) fn get(&self, cpu: u32) -> Option<&T> {

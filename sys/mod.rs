@@ -37,6 +37,15 @@ use kernel::{
     prelude::*, //
 };
 
+/// Makes a table of `count` values, charged to the caller.
+pub(crate) fn table_of<T>(count: usize, mut make: impl FnMut() -> T) -> Result<KVVec<T>> {
+    let mut values = KVVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?;
+    for _ in 0..count {
+        values.push(make(), GFP_KERNEL_ACCOUNT)?;
+    }
+    Ok(values)
+}
+
 /// An object that the shim allocated, and that any thread may use.
 struct Handle(NonNull<c_void>);
 

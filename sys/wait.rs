@@ -117,17 +117,12 @@ impl TaskWork {
 
     /// The closure may sleep. It is skipped in a task that is dying.
     pub(crate) fn new(closure: impl Fn() + Send + Sync + 'static) -> Result<Arc<Self>> {
-        let count = Self::NODES + Self::CHOICES;
-        let mut nodes = KVVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?;
-        for _ in 0..count {
-            let node = Node {
-                head: UnsafeCell::new([0; 2]),
-                run: Self::run,
-                owner: Atomic::new(core::ptr::null()),
-                tid: Atomic::new(0),
-            };
-            nodes.push(node, GFP_KERNEL_ACCOUNT)?;
-        }
+        let nodes = super::table_of(Self::NODES + Self::CHOICES, || Node {
+            head: UnsafeCell::new([0; 2]),
+            run: Self::run,
+            owner: Atomic::new(core::ptr::null()),
+            tid: Atomic::new(0),
+        })?;
         let closure = KBox::new(closure, GFP_KERNEL)?;
         Ok(Arc::new(Self { nodes, closure }, GFP_KERNEL)?)
     }

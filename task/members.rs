@@ -11,7 +11,10 @@ use kernel::{
     }, //
 };
 
-use crate::sys::task::pid_limit;
+use crate::sys::{
+    table_of,
+    task::pid_limit, //
+};
 
 /// A bit for every possible id. That is 512 KiB, but a fork cannot fail to find room, and a
 /// context switch needs one load and no lock.
@@ -20,11 +23,7 @@ pub(super) struct Members(KVVec<Atomic<u64>>);
 impl Members {
     pub(super) fn new() -> Result<Self> {
         let count = u32_as_usize(pid_limit().div_ceil(u64::BITS));
-        let mut words = KVVec::with_capacity(count, GFP_KERNEL_ACCOUNT)?;
-        for _ in 0..count {
-            words.push(Atomic::new(0), GFP_KERNEL_ACCOUNT)?;
-        }
-        Ok(Self(words))
+        table_of(count, || Atomic::new(0)).map(Self)
     }
 
     #[inline]

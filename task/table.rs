@@ -19,6 +19,7 @@ use crate::sys::{
         Guard,
         NmiLock, //
     },
+    table_of,
     task::current_tid, //
 };
 
@@ -37,15 +38,11 @@ pub(crate) struct ThreadTable<T>(KVVec<Entry<T>>);
 
 impl<T: Default> ThreadTable<T> {
     pub(crate) fn new() -> Result<Self> {
-        let mut entries = KVVec::with_capacity(THREADS + CHOICES, GFP_KERNEL_ACCOUNT)?;
-        for _ in 0..THREADS + CHOICES {
-            let entry = Entry {
-                tid: Atomic::new(0),
-                value: NmiLock::new(T::default()),
-            };
-            entries.push(entry, GFP_KERNEL_ACCOUNT)?;
-        }
-        Ok(Self(entries))
+        let entry = || Entry {
+            tid: Atomic::new(0),
+            value: NmiLock::new(T::default()),
+        };
+        table_of(THREADS + CHOICES, entry).map(Self)
     }
 
     fn choices(&self, tid: u32) -> impl Iterator<Item = &Entry<T>> {
