@@ -38,7 +38,9 @@ mod flow;
 mod recording;
 mod walk;
 
-pub use code::{Binary, Function, Location, Module, Search, SourceLine, Sources, Symbolizer, View};
+pub use code::{
+    Binary, Function, Location, Module, Search, SourceLine, Sources, Symbolizer, View, means_file,
+};
 pub use flow::Packet;
 pub use hypertrace_perfdata::read::Branch;
 pub use recording::{Cpu, Error, Image, Input, PacketAt, Sample, Snapshot, Thread, Trace};

@@ -2,23 +2,13 @@
 
 //! The modules that a coverage export is about.
 
-use std::path::Path;
-
 use anyhow::{Result, bail};
-use hypertrace_trace::Module;
+use hypertrace_trace::{Module, means_file};
 
 /// Keeps a `T` for each wanted module, in the order in which they first ran.
 pub struct Modules<'t, T> {
     wanted: &'t [String],
     seen: Vec<(&'t Module, Option<T>)>,
-}
-
-/// `libc` will do for `libc.so.6`.
-fn is_called(module: &Module, name: &str) -> bool {
-    let rest = module.name().strip_prefix(name);
-    rest.is_some_and(|rest| rest.is_empty() || rest.starts_with(".so"))
-        || name.contains('/')
-            && module.path() == Path::new(name).canonicalize().unwrap_or(name.into())
 }
 
 impl<'t, T> Modules<'t, T> {
@@ -37,8 +27,11 @@ impl<'t, T> Modules<'t, T> {
             .iter()
             .position(|(seen, _)| std::ptr::eq(*seen, module));
         let index = known.unwrap_or_else(|| {
-            let wanted =
-                self.wanted.is_empty() || self.wanted.iter().any(|name| is_called(module, name));
+            let wanted = self.wanted.is_empty()
+                || self
+                    .wanted
+                    .iter()
+                    .any(|name| means_file(name, module.path()));
             self.seen.push((module, wanted.then(first)));
             self.seen.len() - 1
         });
@@ -48,7 +41,11 @@ impl<'t, T> Modules<'t, T> {
     /// Fails if a name matched nothing.
     pub fn finish(self) -> Result<Vec<(&'t Module, T)>> {
         for name in self.wanted {
-            if !self.seen.iter().any(|(module, _)| is_called(module, name)) {
+            if !self
+                .seen
+                .iter()
+                .any(|(module, _)| means_file(name, module.path()))
+            {
                 let names: Vec<_> = self.seen.iter().map(|(module, _)| module.name()).collect();
                 bail!(
                     "no code of {name} ran in the selection, only of: {}",

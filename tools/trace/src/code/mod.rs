@@ -5,6 +5,7 @@
 mod binary;
 mod bytes;
 mod elf;
+mod file_names;
 mod kernel;
 mod lines;
 mod module;
@@ -22,6 +23,7 @@ use foldhash::HashMap;
 
 pub use binary::Binary;
 pub(crate) use bytes::Bytes;
+pub use file_names::means_file;
 pub(crate) use kernel::{KERNEL, Kernel, Poke, is_kernel};
 pub use lines::{SourceLine, Sources};
 pub use module::{Function, Module};
