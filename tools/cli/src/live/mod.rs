@@ -7,6 +7,7 @@ pub mod crash;
 mod diagnosis;
 pub mod info;
 pub mod lbr;
+mod lbr_filter;
 mod options;
 pub mod pt;
 pub mod record;
