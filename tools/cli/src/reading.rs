@@ -12,8 +12,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use clap::ValueEnum;
 use hypertrace_perfdata::read;
 use hypertrace_trace::{
-    Context, Cpu, Engine, Error, Event, Image, Input, Last, Options, Selection, Snapshot, Thread,
-    Trace,
+    Context, Cpu, Engine, Error, Event, Image, Input, Last, Options, Sample, Selection, Snapshot,
+    Thread, Trace,
 };
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
@@ -362,6 +362,17 @@ impl Reading {
             terminal::warn("no instruction could be decoded in the selection");
         }
         Ok(())
+    }
+
+    /// The LBR samples of the selection, or the `last` of them.
+    pub fn samples(&self, last: Option<u64>) -> Result<impl Iterator<Item = Sample<'_>>> {
+        ensure!(
+            !self.selection.slowest,
+            "LBR samples do not tell how long a call took"
+        );
+        let all = || self.trace.samples(&self.selection);
+        let skipped = last.map_or(0, |last| all().count().saturating_sub(last as usize));
+        Ok(all().skip(skipped))
     }
 
     /// Tells of damage to the file and of missing binaries. Call it after decoding.

@@ -11,23 +11,13 @@ use super::listing::Listing;
 use crate::terminal::escape;
 
 pub fn list(listing: &mut Listing, last: Option<u64>) -> Result<()> {
-    let (trace, selection) = (&listing.reading.trace, &listing.reading.selection);
+    let trace = &listing.reading.trace;
     ensure!(
         trace.has_samples(),
         "the file has no LBR samples; try --show calls"
     );
-    ensure!(
-        !selection.slowest,
-        "LBR samples do not tell how long a call took"
-    );
-    let skip = last.map_or(0, |last| {
-        trace
-            .samples(selection)
-            .count()
-            .saturating_sub(last as usize)
-    });
     let mut sources = Sources::default();
-    for sample in trace.samples(selection).skip(skip) {
+    for sample in listing.reading.samples(last)? {
         listing.put(b"#");
         listing.stamp(sample.time, sample.thread.tid);
         write!(

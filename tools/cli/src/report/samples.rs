@@ -5,7 +5,7 @@
 use std::cmp::Reverse;
 use std::io::Write;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use foldhash::HashMap;
 use hypertrace_trace::Function;
 use serde_json::{Value, json};
@@ -22,19 +22,9 @@ struct Row<'t> {
 }
 
 pub fn write(out: &mut impl Write, reading: &Reading, args: &Args, limit: usize) -> Result<()> {
-    let (trace, selection) = (&reading.trace, &reading.selection);
-    ensure!(
-        !selection.slowest,
-        "LBR samples do not tell how long a call took"
-    );
-    let skip = args.reading.last.map_or(0, |last| {
-        trace
-            .samples(selection)
-            .count()
-            .saturating_sub(last as usize)
-    });
+    let trace = &reading.trace;
     let (mut rows, mut samples, mut branches, mut unnamed) = (HashMap::default(), 0u64, 0u64, 0u64);
-    for sample in trace.samples(selection).skip(skip) {
+    for sample in reading.samples(args.reading.last)? {
         samples += 1;
         for branch in &sample.branches {
             branches += 1;
