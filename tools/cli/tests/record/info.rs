@@ -38,6 +38,11 @@ fn each_failure_is_diagnosed() {
                 },
             ),
             Case(
+                "no_device",
+                "mv /dev/hypertrace /dev/away; hypertrace info --json >missing; mv /dev/away /dev/hypertrace",
+                |run| assert_eq!(problems(run, "missing"), ["no_device"]),
+            ),
+            Case(
                 "permissions",
                 r#"cp "$(command -v hypertrace)" work /dev/shm; echo 3 >/proc/sys/kernel/perf_event_paranoid
             nobody() { HOME=/dev/shm setpriv --reuid 65534 --regid 65534 --clear-groups "$@"; }
