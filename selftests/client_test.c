@@ -101,7 +101,7 @@ TEST_F(lbr, from_rust)
 	EXPECT_EQ(EBADFD, module_load("hypertrace_rust_client"));
 	lbr_start(self->fd, 0);
 	ASSERT_OK(module_load("hypertrace_rust_client"));
-	EXPECT_EQ(1, log_count(mark, "recording true, filter 0x1ec, found the call true"));
+	EXPECT_EQ(1, log_count(mark, "recording true, filter 0x6, found the call true"));
 }
 
 TEST_F(pt, pause_and_resume)

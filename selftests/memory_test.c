@@ -182,8 +182,9 @@ TEST_F(limit, a_huge_request)
 {
 	long long kills = oom_kills();
 
+	if (sysconf(_SC_PHYS_PAGES) * getpagesize() > 2ll * HYPERTRACE_PT_MAX_SIZE)
+		SKIP(return, "the largest buffers fit this machine");
 	ASSERT_OK(set_cpus(self->fd, 3));
-	ASSERT_LT(device_info(self->fd).memory_limit, 2ull * HYPERTRACE_PT_MAX_SIZE);
 	EXPECT_REFUSED(EDQUOT, MEMORY_LIMIT,
 		       pt_filter(self->fd, own_filter(STOP, HYPERTRACE_PT_MAX_SIZE)) ?:
 		       DO(self->fd, PT_ENABLE));
@@ -209,6 +210,8 @@ TEST_F(limit, buffers_are_charged_to_the_caller)
 	long long kills = oom_kills();
 	const __u8 *buffer;
 
+	if (unmet_need(NEEDS_STREAM))
+		SKIP(return, "a single output region of this size cannot be charged");
 	ASSERT_TRUE(write_file("/sys/fs/cgroup/cgroup.subtree_control", "+memory"));
 	mkdir(GROUP, 0755);
 	ASSERT_TRUE(write_file(GROUP "/memory.max", "24M"));

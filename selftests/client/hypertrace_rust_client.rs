@@ -15,8 +15,8 @@ module! {
     license: "GPL",
 }
 
-/// Every filter bit that hides a kind of branch, except the one for indirect calls.
-const INDIRECT_CALLS_ONLY: u32 = 0x1ec;
+/// Hides user mode and conditional branches. Returns stay, since a retpoline calls by returning.
+const FILTER: u32 = 0x6;
 
 #[inline(never)]
 fn landmark() -> u32 {
@@ -30,7 +30,7 @@ impl kernel::Module for Client {
         let mut snapshot = KBox::new(hypertrace::Snapshot::default(), GFP_KERNEL)?;
         let target: fn() -> u32 = core::hint::black_box(landmark);
 
-        hypertrace::lbr_restore_by_filter(INDIRECT_CALLS_ONLY)?;
+        hypertrace::lbr_restore_by_filter(FILTER)?;
         target();
         hypertrace::lbr_save(&mut snapshot)?;
         hypertrace::lbr_restore()?;
