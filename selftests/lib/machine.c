@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/prctl.h>
 #include <sys/syscall.h>
+#include <sys/utsname.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -24,6 +25,25 @@ static const char *client_path(const char *name)
 
 	snprintf(path, sizeof(path), "%s/%s.ko", getenv("CLIENT_DIR") ?: beside_us("client"), name);
 	return path;
+}
+
+static bool client_fits_kernel(void)
+{
+	FILE *module = fopen(client_path("hypertrace_client"), "r");
+	char *text = NULL, wanted[128];
+	struct utsname kernel;
+	bool fits = false;
+	size_t size;
+
+	if (!module)
+		return false;
+	uname(&kernel);
+	snprintf(wanted, sizeof(wanted), "vermagic=%s ", kernel.release);
+	while (!fits && getdelim(&text, &size, 0, module) > 0)
+		fits = !strncmp(text, wanted, strlen(wanted));
+	free(text);
+	fclose(module);
+	return fits;
 }
 
 static const char *unmet_by_processor(unsigned int needs)
@@ -55,7 +75,7 @@ const char *unmet_need(unsigned int needs)
 		return "this would disturb a real machine";
 	if (needs & NEEDS_FAIL_NTH && access("/proc/self/fail-nth", F_OK))
 		return "the kernel has no fault injection";
-	if (needs & NEEDS_CLIENT && access(client_path("hypertrace_client"), F_OK))
+	if (needs & NEEDS_CLIENT && !client_fits_kernel())
 		return "the client modules are not built for this kernel";
 	return unmet_by_processor(needs);
 }
