@@ -38,6 +38,20 @@ fn last_functions(scratch: &Scratch) -> Vec<String> {
 }
 
 #[test]
+fn an_old_processor_logs_its_branches() {
+    let scratch = Scratch::new();
+    let script = "hypertrace crash arm --state saved; echo c >/proc/sysrq-trigger";
+    let summary = crash(&scratch, "nehalem", script);
+    assert!(
+        summary.contains("0 B of trace and 2 LBR snapshots"),
+        "{summary}"
+    );
+    let branches = scratch.host("hypertrace lbr dump crash.data");
+    // Without a call stack, an interrupt may have replaced the way to the panic.
+    assert_eq!(branches.matches(" -> ").count(), 2 * 16, "{branches}");
+}
+
+#[test]
 fn a_panic() {
     let scratch = Scratch::new();
     let script = "hypertrace crash arm --state saved; hypertrace crash disarm; hypertrace crash arm --state saved --tail 4K

@@ -170,7 +170,7 @@ fn on_the_first_processor_with_pt() {
             Case("lacks", refusals, |run| {
                 run.says(&[
                     "lacks cycle packets",
-                    "the processor has 0",
+                    "cannot filter or stop by address",
                     "streaming needs",
                     "cannot stream",
                 ])

@@ -63,6 +63,19 @@ pub fn recorders() -> Result<Vec<u32>> {
         .collect())
 }
 
+/// Sets the closest filter to a call stack that the processor has: the way from a fault to the
+/// oops takes more branches than there are records, but few calls that stay open.
+fn keep_calls(session: &Session) -> hypertrace_device::Result<()> {
+    let calls_and_jumps =
+        LbrFilter::HIDE_USER | LbrFilter::HIDE_CONDITIONAL | LbrFilter::HIDE_RETURN;
+    let set = |filter| session.lbr_filter(filter).map(drop);
+    set(LbrFilter::HIDE_USER | LbrFilter::CALL_STACK)
+        .or_else(|_| set(calls_and_jumps | LbrFilter::HIDE_DIRECT_JUMP))
+        // Nehalem cannot hide jumps without calls, and its predecessors hide nothing.
+        .or_else(|_| set(calls_and_jumps))
+        .or_else(|_| set(LbrFilter::empty()))
+}
+
 /// Starts a persistent session that traces the kernel with PT, LBR or both, whichever `cpus` can,
 /// and logs `tail` bytes per CPU at a crash. Saves the kernel's code in `folder`.
 pub fn arm(
@@ -86,16 +99,8 @@ pub fn arm(
     {
         return Err(error.into());
     }
-    // The way from a fault to the oops takes more branches than there are records, but few calls
-    // that stay open.
-    let calls = LbrFilter::HIDE_USER
-        | LbrFilter::HIDE_CONDITIONAL
-        | LbrFilter::HIDE_DIRECT_JUMP
-        | LbrFilter::HIDE_RETURN;
-    let filtered = session
-        .lbr_filter(LbrFilter::HIDE_USER | LbrFilter::CALL_STACK)
-        .or_else(|_| session.lbr_filter(calls));
-    match (pt, filtered.and_then(|_| session.lbr_enable())) {
+    let filtered = keep_calls(&session);
+    match (pt, filtered.and_then(|()| session.lbr_enable())) {
         (Err(_), Err(error)) => return Err(error.into()),
         (Err(error), _) => note(format!("recording LBR only: {error}")),
         (_, Err(error)) => note(format!("recording PT only: {error}")),

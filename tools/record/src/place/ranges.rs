@@ -6,6 +6,9 @@ use anyhow::anyhow;
 use hypertrace_device::{AddressRange, RangeKind};
 
 pub fn too_many_ranges(needed: usize, most: u32) -> anyhow::Error {
+    if most == 0 {
+        return anyhow!("this processor cannot filter or stop by address");
+    }
     anyhow!("the filters and stops need {needed} address ranges, and the processor has {most}")
 }
 
