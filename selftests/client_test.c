@@ -96,12 +96,19 @@ TEST_F(lbr, only_a_followed_task_may_save)
 
 TEST_F(lbr, from_rust)
 {
-	int mark = log_mark();
+	int tries = 0, found;
 
 	EXPECT_EQ(EBADFD, module_load("hypertrace_rust_client"));
 	lbr_start(self->fd, 0);
-	ASSERT_OK(module_load("hypertrace_rust_client"));
-	EXPECT_EQ(1, log_count(mark, "recording true, filter 0x6, found the call true"));
+	/* An interrupt between the call and the save pushes the call's record out. */
+	do {
+		int mark = log_mark();
+
+		ASSERT_OK(module_load("hypertrace_rust_client"));
+		ASSERT_OK(module_unload("hypertrace_rust_client"));
+		found = log_count(mark, "recording true, filter 0x6, found the call true");
+	} while (!found && ++tries < 5);
+	EXPECT_EQ(1, found);
 }
 
 TEST_F(pt, pause_and_resume)
