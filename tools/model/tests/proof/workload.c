@@ -139,6 +139,8 @@ static void ptwrites(void)
 static void overflow(void)
 {
 	pin(0);
+	/* perf stops tracing at a preemption, which could end the overflow before any call. */
+	CHECK(!sched_setscheduler(0, SCHED_FIFO, &(struct sched_param){ .sched_priority = 1 }));
 	model_overflow(MODEL_THIS_CPU, 200, 100);
 	fib(15);
 	ping();
@@ -172,7 +174,7 @@ static void control(void)
 {
 	const __u32 lbr_ctl = 0x14ce, lbr_from = 0x1500, rtit_cr3 = 0x572;
 	int own = open("/dev/cpu/0/msr", O_RDWR), other = open("/dev/cpu/1/msr", O_RDWR);
-	__u64 before, user[2];
+	__u64 before, ipis, user[2];
 
 	pin(0);
 	CHECK(model_present() && model_count(2, MODEL_INSTRUCTIONS) == MODEL_REFUSED);
@@ -190,10 +192,14 @@ static void control(void)
 	}
 	CHECK(user[1] - user[0] == 5000);
 
+	/* One write is too few: a CPU that is just going idle takes the call without an IPI. */
 	before = model_count(1, MODEL_MSR_ACCESSES);
-	user[0] = model_call_ipis(1);
-	CHECK(write_msr(other, rtit_cr3, 0x5000) && model_pt_register(1, rtit_cr3) == 0x5000);
-	CHECK(model_count(1, MODEL_MSR_ACCESSES) == before + 1 && model_call_ipis(1) > user[0]);
+	ipis = model_call_ipis(1);
+	for (int i = 0; i < ROUNDS; i++)
+		CHECK(write_msr(other, rtit_cr3, 0x5000));
+	CHECK(model_pt_register(1, rtit_cr3) == 0x5000);
+	CHECK(model_count(1, MODEL_MSR_ACCESSES) == before + ROUNDS);
+	CHECK(model_call_ipis(1) > ipis);
 	CHECK(!write_msr(own, rtit_cr3, 1) && read_msr(own, rtit_cr3) == 0);
 
 	model_fail_nth(2);
