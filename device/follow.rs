@@ -40,6 +40,7 @@ use crate::{
         task_hook::{
             Event,
             Order,
+            Signal,
             Source,
             TaskHook, //
         },
@@ -188,14 +189,15 @@ impl Hooks {
                 self.lbr.on_exit(local);
                 self.target.on_exit();
             }
-            Event::Signal {
+            Event::Signal(Signal {
                 number: signal,
-                fatal: true,
-            } => {
+                is_fatal: true,
+                ..
+            }) => {
                 let cause = Occasion::of(uapi::LBR_CAUSE_SIGNAL);
                 self.lbr.save(local, Occasion { signal, ..cause });
             }
-            Event::Exit { .. } | Event::Signal { .. } => {}
+            Event::Exit { .. } | Event::Signal(_) => {}
         }
     }
 

@@ -115,10 +115,14 @@ impl Hardware {
         self.generation.fetch_add(1, Relaxed)
     }
 
-    /// Describes a CPU, or gives zeros if it has never been seen online. Task context only.
+    /// Describes a CPU. One that has never been seen online passes for CPU 0. Task context only.
     pub(crate) fn info(&self, cpu: u32) -> uapi::cpu_info {
-        Local::with(|local| *self.cpus.get(cpu)?.info.lock(local)?)
-            .or_else(|| cpu::run_on(cpu, |local| self.learn(local)))
+        let known = |cpu| {
+            Local::with(|local| *self.cpus.get(cpu)?.info.lock(local)?)
+                .or_else(|| cpu::run_on(cpu, |local| self.learn(local)))
+        };
+        known(cpu)
+            .or_else(|| known(0).map(|first| uapi::cpu_info { cpu, ..first }))
             .unwrap_or_else(uapi::zeroed)
     }
 

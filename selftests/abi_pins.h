@@ -117,6 +117,8 @@ static const struct {
 
 	VALUE(ON_USER_ADDRESS, 0), VALUE(ON_KERNEL_ADDRESS, 1), VALUE(ON_SIGNAL, 2),
 	VALUE(ON_FATAL_SIGNAL, 3), VALUE(ON_EXIT, 4), VALUE(ON_EXEC, 5),
+	VALUE(ON_CODE, 7), VALUE(ON_FAULT, 8), VALUE(TRIGGER_RESULT, 2), VALUE(SET_CPUS_OFFLINE, 1),
+	VALUE(REGISTER_NONE, 0), VALUE(REGISTER_RAX, 1), VALUE(REGISTER_R15, 16),
 
 	VALUE(DO_NOTHING, 0), VALUE(DO_START, 1), VALUE(DO_PAUSE, 2), VALUE(DO_SNAPSHOT, 3),
 	VALUE(DO_SAVE_LBR, 4),
@@ -201,16 +203,19 @@ static const struct {
 	SIZE(lbr_dump, 872), AT(lbr_dump, cpu, 24), AT(lbr_dump, reserved, 28),
 	AT(lbr_dump, snapshot, 32),
 
-	SIZE(trigger_add, 56), AT(trigger_add, kind, 24), AT(trigger_add, action, 28),
+	SIZE(trigger_add, 88), AT(trigger_add, kind, 24), AT(trigger_add, action, 28),
 	AT(trigger_add, argument, 32), AT(trigger_add, slower_than, 40),
-	AT(trigger_add, limit, 48), AT(trigger_add, id, 52),
+	AT(trigger_add, limit, 48), AT(trigger_add, id, 52), AT(trigger_add, first_result, 56),
+	AT(trigger_add, last_result, 64), AT(trigger_add, switch_address, 72),
+	AT(trigger_add, reg, 80), AT(trigger_add, reserved, 84),
 
 	SIZE(trigger_remove, 48), AT(trigger_remove, id, 24), AT(trigger_remove, reserved, 28),
 	AT(trigger_remove, fired, 32), AT(trigger_remove, missed, 40),
 
-	SIZE(event, 944), AT(event, type, 24), AT(event, trigger, 28), AT(event, origin, 32),
+	SIZE(event, 968), AT(event, type, 24), AT(event, trigger, 28), AT(event, origin, 32),
 	AT(event, argument, 80), AT(event, duration, 88), AT(event, dropped, 96),
-	AT(event, lbr, 104),
+	AT(event, lbr, 104), AT(event, value, 944), AT(event, ip, 952), AT(event, signal_code, 960),
+	AT(event, is_fatal, 964),
 };
 
 #endif

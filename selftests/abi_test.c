@@ -38,13 +38,23 @@ TEST_F(abi, unknown_ioctls)
 	EXPECT_REFUSED(ENOTTY, NONE, request(self->fd, _IOR(HYPERTRACE_TYPE, 0, int), &big, 64));
 }
 
+/* The size of a structure's first version. */
+static size_t first_size(const struct command *command)
+{
+	if (command->number == HYPERTRACE_TRIGGER_ADD)
+		return offsetof(struct hypertrace_trigger_add, first_result);
+	if (command->number == HYPERTRACE_NEXT_EVENT)
+		return offsetof(struct hypertrace_event, value);
+	return command->size;
+}
+
 static void expect_malformed_requests_refused(struct __test_metadata *_metadata, int fd)
 {
 	__u8 *pages = mmap(NULL, 8192, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 
 	munmap(pages + 4096, 4096);
 	for_each_command(command) {
-		const size_t bad_sizes[] = { command->size - 1, 4097, 0xffffffff };
+		const size_t bad_sizes[] = { first_size(command) - 1, 4097, 0xffffffff };
 		struct hypertrace_header *cut = (void *)(pages + 4096 - sizeof(*cut));
 		unsigned long number = command->number;
 

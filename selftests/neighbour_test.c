@@ -213,6 +213,21 @@ TEST_F(pt, enabling_with_a_cpu_offline)
 	EXPECT_TRUE(perf_is_busy(-1, 1));
 }
 
+TEST_F(pt, choosing_a_cpu_that_is_offline)
+{
+	__u8 both = 3;
+	struct hypertrace_set_cpus set = { .cpus = (size_t)&both, .cpus_size = 1 };
+
+	set_online(1, false);
+	EXPECT_REFUSED(ENXIO, CPU, CALL(self->fd, SET_CPUS, &set));
+	set.header.flags = HYPERTRACE_SET_CPUS_OFFLINE;
+	EXPECT_OK(CALL(self->fd, SET_CPUS, &set));
+	pt_start(self->fd, own_filter(STOP, 0));
+	set_online(1, true);
+	work_on_cpu_1(work_a);
+	expect_steps(self->fd, 1, 100, 0, 0);
+}
+
 TEST_F(lbr, hotplug)
 {
 	ASSERT_OK(set_cpus(self->fd, 3));

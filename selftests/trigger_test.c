@@ -3,36 +3,15 @@
 #include "client/client.h"
 #include "harness.h"
 #include "lib/trace.h"
+#include "triggers.h"
 
 SESSION_FIXTURE(any, NEEDS_NOTHING)
 CORE_FIXTURE(pt, NEEDS_PT)
 CORE_FIXTURE(lbr, NEEDS_LBR)
 SESSION_FIXTURE(kernel, NEEDS_PT | NEEDS_CLIENT)
 
-#define TRIGGER(when, what, ...) ((struct hypertrace_trigger_add){ \
-	.kind = HYPERTRACE_ON_##when, .action = HYPERTRACE_DO_##what, __VA_ARGS__ })
-#define AT(function, what, ...)	TRIGGER(USER_ADDRESS, what, ADDRESS(function), __VA_ARGS__)
-
 #define SLOW_MS		120
 #define THRESHOLD_NS	(100 * 1000000ull)
-
-static int try_trigger(int fd, struct hypertrace_trigger_add trigger)
-{
-	return CALL(fd, TRIGGER_ADD, &trigger);
-}
-
-static struct target followed(int fd, void (*body)(void), __u32 flags)
-{
-	struct target target = target_create(body);
-
-	must_equal(0, follow(fd, HYPERTRACE_SCOPE_PROCESS, target.pid, flags));
-	return target;
-}
-
-static struct hypertrace_event next_hit(int fd)
-{
-	return await_event(fd, HYPERTRACE_EVENT_TRIGGER);
-}
 
 static void three_rounds(void)
 {

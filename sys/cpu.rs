@@ -21,6 +21,8 @@ shim::wrap! {
     pub(crate) fn current() -> u32 = hypertrace_cpu;
     /// Tells whether the CPU exists and is online.
     pub(crate) fn is_online(cpu: u32) -> bool = hypertrace_cpu_online;
+    /// Tells whether the CPU is online or may come to be.
+    pub(crate) fn is_possible(cpu: u32) -> bool = hypertrace_cpu_possible;
     fn is_vmx_on() -> bool = hypertrace_vmx_on;
     /// Tells whether this is an NMI, or an exception that the kernel treats as one.
     pub(super) fn in_nmi() -> bool = hypertrace_in_nmi;

@@ -5,6 +5,7 @@
 use kernel::{
     bindings,
     error::from_err_ptr,
+    num::casts::u32_as_usize,
     prelude::*,
     sync::{
         atomic::{
@@ -84,8 +85,36 @@ shim::wrap! {
     fn user_address_limit() -> u64 = hypertrace_user_address_limit;
 }
 
-/// Takes the instruction and stack pointers.
-type OnHit = dyn Fn(&Local, u64, u64) + Send + Sync;
+/// A task's registers at a breakpoint.
+#[derive(Clone, Copy)]
+pub(crate) struct Registers<'a>(&'a bindings::pt_regs);
+
+impl Registers<'_> {
+    pub(crate) fn ip(self) -> u64 {
+        self.0.ip as u64
+    }
+
+    pub(crate) fn stack(self) -> u64 {
+        self.0.sp as u64
+    }
+
+    pub(crate) fn result(self) -> u64 {
+        self.0.ax as u64
+    }
+
+    /// Returns the register that an `enum hypertrace_register` names, or zero.
+    pub(crate) fn get(self, number: u32) -> u64 {
+        let r = self.0;
+        let all = [
+            0, r.ax, r.cx, r.dx, r.bx, r.sp, r.bp, r.si, r.di, r.r8, r.r9, r.r10, r.r11, r.r12,
+            r.r13, r.r14, r.r15,
+        ];
+        all.get(u32_as_usize(number))
+            .map_or(0, |&value| value as u64)
+    }
+}
+
+type OnHit = dyn Fn(&Local, Registers<'_>) + Send + Sync;
 
 /// A breakpoint's events, which come and go with their CPUs.
 ///
@@ -116,7 +145,7 @@ impl Events {
                 &*regs,
             )
         };
-        Local::with(|local| (this.hit)(local, regs.ip as u64, regs.sp as u64));
+        Local::with(|local| (this.hit)(local, Registers(regs)));
     }
 }
 
@@ -165,12 +194,12 @@ pub(crate) struct Breakpoint {
 }
 
 impl Breakpoint {
-    /// Has `hit` called with the instruction and stack pointers. CPU hotplug must not be locked.
+    /// Has `hit` called at each hit. CPU hotplug must not be locked.
     pub(crate) fn new(
         hotplug: Arc<HotplugState>,
         cpus: Arc<CpuSet>,
         address: u64,
-        hit: impl Fn(&Local, u64, u64) + Send + Sync + 'static,
+        hit: impl Fn(&Local, Registers<'_>) + Send + Sync + 'static,
     ) -> Result<Self> {
         if address >= user_address_limit().saturating_sub(8) {
             return Err(EINVAL);

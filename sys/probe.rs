@@ -35,8 +35,19 @@ pub(crate) enum Place {
 pub(crate) struct Hit {
     /// For [`Place::Return`], the call's nanoseconds.
     pub(crate) duration: u64,
+    /// For [`Place::Return`], the call's result, and at a function's start its first argument.
+    pub(crate) value: u64,
     /// What the LBR control register held, if the records are frozen while the handler runs.
     pub(crate) frozen: Option<u64>,
+}
+
+/// What an executable mapping holds.
+#[derive(Clone, Copy)]
+pub(crate) enum Code {
+    /// The contents of a file. These words change when the file does.
+    File([u64; 5]),
+    /// What the process has put there.
+    Memory,
 }
 
 /// A probe in kernel code. CPU hotplug must not be locked while it is made or dropped.
@@ -107,6 +118,7 @@ impl Probe {
     /// `hit` must point to a live `F`.
     unsafe extern "C" fn on_hit<F: Fn(&Local, Hit)>(
         hit: *mut c_void,
+        value: u64,
         duration: u64,
         is_frozen: bool,
         control: u64,
@@ -114,7 +126,42 @@ impl Probe {
         // SAFETY: By this function's requirement.
         let hit = unsafe { &*hit.cast::<F>() };
         let frozen = is_frozen.then_some(control);
-        Local::with(|local| hit(local, Hit { duration, frozen }));
+        let told = Hit {
+            duration,
+            value,
+            frozen,
+        };
+        Local::with(|local| hit(local, told));
+    }
+
+    /// Has `mapping` called whenever a task makes memory executable, just before perf learns of it.
+    pub(crate) fn on_code(mapping: impl Fn(&Local, Code) + Send + Sync + 'static) -> Result<Self> {
+        Self::new(Place::Symbol(c"perf_event_mmap"), move |local, hit| {
+            let mut raw = shim::hypertrace_mapping {
+                is_executable: false,
+                may_differ: false,
+                identity: [0; 5],
+            };
+            // SAFETY: The argument of `perf_event_mmap` is a VMA, which its caller has locked.
+            unsafe { shim::hypertrace_describe_mapping(hit.value as *const c_void, &mut raw) };
+            if raw.is_executable {
+                let is_pristine = !raw.may_differ && raw.identity != [0; 5];
+                mapping(
+                    local,
+                    if is_pristine {
+                        Code::File(raw.identity)
+                    } else {
+                        Code::Memory
+                    },
+                );
+            }
+        })
+    }
+
+    /// Returns how many calls there was no room to watch.
+    pub(crate) fn missed(&self) -> u64 {
+        // SAFETY: The probe is ours.
+        unsafe { shim::hypertrace_probe_missed(self.probe) }
     }
 }
 

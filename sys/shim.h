@@ -44,8 +44,25 @@ struct hypertrace_probe_request {
 	/* If not 0, the probe fires on return, and can time so many calls at once. */
 	u32 timed_calls;
 	bool unoptimised;
-	void (*hit)(void *context, u64 nanoseconds, bool lbr_is_frozen, u64 lbr_control);
+	/* The value is the function's first argument, or on return its result. */
+	void (*hit)(void *context, u64 value, u64 nanoseconds, bool lbr_is_frozen, u64 lbr_control);
 	void *context;
+};
+
+struct hypertrace_mapping {
+	bool is_executable;
+	/* Whether it is shared, writable or has been written to. */
+	bool may_differ;
+	/* Zeros for anonymous memory. */
+	u64 identity[5];
+};
+
+struct hypertrace_signal {
+	int number;
+	int code;
+	bool has_default_action;
+	u64 fault_address;
+	u64 ip;
 };
 
 enum hypertrace_task_event {
@@ -65,7 +82,7 @@ struct hypertrace_task_ops {
 	void (*new_task)(void *hook, u32 tid, u32 tgid);
 	void (*exec)(void *hook, u32 old_tid, bool is_privileged);
 	void (*exit)(void *hook, u32 status);
-	void (*signal)(void *hook, int signal, bool has_default_action);
+	void (*signal)(void *hook, const struct hypertrace_signal *signal);
 };
 
 /* Defined in exports.rs. */
@@ -77,6 +94,7 @@ u32 hypertrace_irq_save(unsigned long *flags);
 void hypertrace_irq_restore(unsigned long flags);
 u32 hypertrace_cpu(void);
 bool hypertrace_in_nmi(void);
+bool hypertrace_cpu_possible(u32 cpu);
 bool hypertrace_cpu_online(u32 cpu);
 bool hypertrace_vmx_on(void);
 bool hypertrace_page_table_isolation(void);
@@ -127,6 +145,8 @@ void hypertrace_breakpoint_move(struct perf_event *event, u64 address);
 bool hypertrace_is_own_text(u64 address);
 u32 hypertrace_ftrace_site_end(void);
 struct hypertrace_probe *hypertrace_probe_add(const struct hypertrace_probe_request *request);
+u64 hypertrace_probe_missed(struct hypertrace_probe *probe);
+void hypertrace_describe_mapping(const void *vma, struct hypertrace_mapping *mapping);
 void hypertrace_probe_remove(struct hypertrace_probe *probe);
 
 /* shim/task.c */

@@ -40,7 +40,20 @@ pub(crate) enum Event {
     /// The thread exits with this wait status.
     Exit { status: u32 },
     /// A signal is being delivered.
-    Signal { number: u32, fatal: bool },
+    Signal(Signal),
+}
+
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Signal {
+    pub(crate) number: u32,
+    /// Its `si_code`.
+    pub(crate) code: i32,
+    pub(crate) is_fatal: bool,
+    /// Whether it dumps core by default.
+    pub(crate) is_fault: bool,
+    pub(crate) fault_address: u64,
+    /// The instruction pointer in user mode.
+    pub(crate) ip: u64,
 }
 
 /// The tracepoints.
@@ -178,17 +191,23 @@ impl<F: Fn(&Local, Event)> Hook<F> {
 
     /// # Safety
     ///
-    /// `this` must point to a live `Self`.
-    unsafe extern "C" fn signal(this: *mut c_void, signal: c_int, has_default_action: bool) {
-        let Some(cause) = true_signal(signal) else {
+    /// `this` must point to a live `Self`, and `signal` must be valid.
+    unsafe extern "C" fn signal(this: *mut c_void, signal: *const shim::hypertrace_signal) {
+        // SAFETY: By this function's requirement.
+        let signal = unsafe { &*signal };
+        let Some(cause) = true_signal(signal.number) else {
             return;
         };
-        let (number, fatal) = (
-            cause.unsigned_abs(),
-            has_default_action && !spares_by_default(signal),
-        );
+        let signal = Signal {
+            number: cause.unsigned_abs(),
+            code: signal.code,
+            is_fatal: signal.has_default_action && !spares_by_default(signal.number),
+            is_fault: dumps_core(signal.number),
+            fault_address: signal.fault_address,
+            ip: signal.ip,
+        };
         // SAFETY: By this function's requirement.
-        unsafe { Self::deliver(this, Event::Signal { number, fatal }) }
+        unsafe { Self::deliver(this, Event::Signal(signal)) }
     }
 }
 

@@ -59,12 +59,21 @@ impl<T: Default> ThreadTable<T> {
 
     /// Returns the current thread's value, if it has one.
     pub(crate) fn get<'a>(&'a self, local: &'a Local) -> Option<Guard<'a, T>> {
-        self.find(current_tid())?.value.lock(local)
+        self.get_for(local, current_tid())
+    }
+
+    /// The same for a coroutine that the current thread runs, whose `id` stands in for a thread's.
+    pub(crate) fn get_for<'a>(&'a self, local: &'a Local, id: u32) -> Option<Guard<'a, T>> {
+        self.find(id)?.value.lock(local)
     }
 
     /// Returns the current thread's value for overwriting, or `None` if there is no room.
     pub(crate) fn insert<'a>(&'a self, local: &'a Local) -> Option<Guard<'a, T>> {
-        let tid = current_tid();
+        self.insert_for(local, current_tid())
+    }
+
+    /// The same for a coroutine.
+    pub(crate) fn insert_for<'a>(&'a self, local: &'a Local, tid: u32) -> Option<Guard<'a, T>> {
         let is_won = |entry: &&Entry<T>| entry.tid.cmpxchg(0, tid, Acquire).is_ok();
         let entry = self.find(tid).or_else(|| self.choices(tid).find(is_won))?;
         entry.value.lock(local)

@@ -2,6 +2,7 @@
 
 //! Triggers: addresses and events at which the kernel itself acts on a trace.
 
+mod code;
 mod rule;
 mod user;
 
@@ -30,7 +31,6 @@ use crate::{
         memory::CHARGED,
         perf::Breakpoint,
         probe::{
-            Hit,
             Place,
             Probe, //
         },
@@ -48,7 +48,10 @@ use crate::{
     }, //
 };
 pub(crate) use rule::Context;
-use rule::Rule;
+use rule::{
+    Hit,
+    Rule, //
+};
 
 const LAST_SIGNAL: u64 = 64;
 
@@ -84,17 +87,21 @@ impl Trigger {
         let rule = Arc::new(rule, CHARGED)?;
 
         let source = match request.kind {
-            uapi::ON_USER_ADDRESS if request.slower_than == 0 => {
+            uapi::ON_USER_ADDRESS if !rule.watches_calls() => {
                 user::on_address(hotplug, &rule).map(Source::Breakpoint)
             }
             uapi::ON_USER_ADDRESS => user::CallTimer::new(hotplug, &rule).map(Source::CallTimer),
             uapi::ON_KERNEL_ADDRESS => in_kernel(rule.clone()).map(Source::Probe),
+            uapi::ON_CODE => code::watch(&rule).map(Source::Probe),
             _ => on_event(rule.clone()).map(Source::Hook),
         };
         let source = source.map_err(|error| match error {
             ENOMEM => error.into(),
             ENOSPC => Refusal::new(uapi::REASON_DEBUG_REGISTERS),
             EOPNOTSUPP => Refusal::new(uapi::REASON_FEATURE).with(uapi::FEATURE_KERNEL_TRIGGER),
+            _ if request.kind == uapi::ON_CODE => {
+                Refusal::new(uapi::REASON_FEATURE).with(uapi::FEATURE_KERNEL_TRIGGER)
+            }
             _ => Refusal::new(uapi::REASON_ADDRESS),
         })?;
         Ok(Self { source, rule })
@@ -106,6 +113,9 @@ impl Trigger {
 
     /// Removes the trigger, and returns how often it fired and missed.
     pub(crate) fn disarm(self) -> (u64, u64) {
+        if let Source::Probe(probe) = &self.source {
+            self.rule.missed.add(probe.missed(), Relaxed);
+        }
         drop(self.source);
         (
             self.rule.fired.load(Relaxed),
@@ -115,8 +125,16 @@ impl Trigger {
 }
 
 fn check(request: &trigger_add, context: &Context) -> Outcome {
-    ensure_field!(request.kind <= uapi::ON_EXEC, trigger_add, kind);
-    ensure_field!(request.action <= uapi::DO_SAVE_LBR, trigger_add, action);
+    let is_known = matches!(
+        request.kind,
+        0..=uapi::ON_EXEC | uapi::ON_CODE | uapi::ON_FAULT
+    );
+    ensure_field!(is_known, trigger_add, kind);
+    let last_action = match request.kind {
+        uapi::ON_CODE => uapi::DO_NOTHING,
+        _ => uapi::DO_SAVE_LBR,
+    };
+    ensure_field!(request.action <= last_action, trigger_add, action);
     let has_address = request.kind <= uapi::ON_KERNEL_ADDRESS;
     let is_argument_sound = match request.kind {
         uapi::ON_SIGNAL => (1..=LAST_SIGNAL).contains(&request.argument),
@@ -128,11 +146,12 @@ fn check(request: &trigger_add, context: &Context) -> Outcome {
         trigger_add,
         slower_than
     );
+    check_registers(request, has_address)?;
 
     let target = context.target.as_ref();
     if request.kind == uapi::ON_KERNEL_ADDRESS {
         ensure!(!task::forbids_kernel_probes(), uapi::REASON_LOCKDOWN);
-    } else {
+    } else if request.kind != uapi::ON_CODE {
         ensure!(target.is_some(), uapi::REASON_NO_TARGET);
     }
     ensure!(
@@ -143,15 +162,53 @@ fn check(request: &trigger_add, context: &Context) -> Outcome {
     Ok(())
 }
 
+fn check_registers(request: &trigger_add, has_address: bool) -> Outcome {
+    let wants_result = request.header.flags & uapi::TRIGGER_RESULT != 0;
+    ensure!(
+        has_address || !wants_result,
+        uapi::REASON_FLAGS,
+        uapi::TRIGGER_RESULT
+    );
+    let (first, last) = (request.first_result as i64, request.last_result as i64);
+    ensure_field!(wants_result || first == 0, trigger_add, first_result);
+    ensure_field!(
+        first <= last && (wants_result || last == 0),
+        trigger_add,
+        last_result
+    );
+
+    let last_register = match request.kind {
+        uapi::ON_USER_ADDRESS => uapi::REGISTER_R15,
+        _ => uapi::REGISTER_NONE,
+    };
+    ensure_field!(request.reg <= last_register, trigger_add, reg);
+    let may_switch =
+        request.reg != uapi::REGISTER_NONE && (wants_result || request.slower_than != 0);
+    ensure_field!(
+        may_switch || request.switch_address == 0,
+        trigger_add,
+        switch_address
+    );
+    ensure_field!(request.reserved == 0, trigger_add, reserved);
+    Ok(())
+}
+
 fn in_kernel(rule: Arc<Rule>) -> Result<Probe> {
     let address = rule.request.argument;
-    let place = match rule.request.slower_than {
-        0 => Place::Address(address),
-        _ => Place::Return(address),
+    let place = match rule.watches_calls() {
+        true => Place::Return(address),
+        false => Place::Address(address),
     };
-    Probe::new(place, move |local, hit| {
+    Probe::new(place, move |local, probed| {
         if rule.context.cpus.contains(local.cpu()) && rule.concerns_current() {
-            rule.hit(local, address, hit);
+            let hit = Hit {
+                argument: address,
+                duration: probed.duration,
+                value: if rule.wants_result() { probed.value } else { 0 },
+                frozen: probed.frozen,
+                ..Hit::default()
+            };
+            rule.hit(local, hit);
         }
     })
 }
@@ -165,16 +222,25 @@ fn on_event(rule: Arc<Rule>) -> Result<TaskHook> {
     };
     TaskHook::new(sources, order, move |local, event| {
         let request = &rule.request;
-        let (is_hit, argument) = match event {
-            Event::Signal { number, fatal } if request.kind == uapi::ON_FATAL_SIGNAL => {
-                (fatal, number)
+        let mut hit = Hit::default();
+        let is_hit = match event {
+            Event::Signal(signal) => {
+                (hit.argument, hit.value) = (signal.number.into(), signal.fault_address);
+                hit.signal = signal;
+                match request.kind {
+                    uapi::ON_FATAL_SIGNAL => signal.is_fatal,
+                    uapi::ON_FAULT => signal.is_fault,
+                    _ => hit.argument == request.argument,
+                }
             }
-            Event::Signal { number, .. } => (u64::from(number) == request.argument, number),
-            Event::Exit { status } => (true, status),
-            _ => (true, 0),
+            Event::Exit { status } => {
+                hit.argument = status.into();
+                true
+            }
+            _ => true,
         };
         if is_hit && rule.concerns_current() {
-            rule.hit(local, argument.into(), Hit::default());
+            rule.hit(local, hit);
         }
     })
 }

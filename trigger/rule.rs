@@ -25,7 +25,7 @@ use crate::{
             CpuSet,
             Local, //
         },
-        probe::Hit,
+        task_hook::Signal,
         uapi, //
     },
     task::Target, //
@@ -46,13 +46,44 @@ pub(super) struct Rule {
     pub(super) missed: Atomic<u64>,
 }
 
+/// What is known of a hit.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Hit {
+    pub(super) argument: u64,
+    /// The nanoseconds of a call that has returned.
+    pub(super) duration: u64,
+    /// Its result, or the register that was asked for.
+    pub(super) value: u64,
+    pub(super) signal: Signal,
+    /// What the LBR control register held, if the records are frozen.
+    pub(super) frozen: Option<u64>,
+}
+
 impl Rule {
+    pub(super) fn wants_result(&self) -> bool {
+        self.request.header.flags & uapi::TRIGGER_RESULT != 0
+    }
+
+    /// Tells whether the trigger fires as a call returns, and not as it begins.
+    pub(super) fn watches_calls(&self) -> bool {
+        self.request.slower_than != 0 || self.wants_result()
+    }
+
+    fn is_wanted_result(&self, rax: u64) -> bool {
+        let wanted = self.request.first_result as i64..=self.request.last_result as i64;
+        let as_int = u32::try_from(rax).map(|eax| i64::from(eax as i32));
+        wanted.contains(&(rax as i64)) || as_int.is_ok_and(|result| wanted.contains(&result))
+    }
+
     /// Handles a hit by a task that the session traces.
-    pub(super) fn hit(&self, local: &Local, argument: u64, Hit { duration, frozen }: Hit) {
-        if duration < self.request.slower_than || !self.count_firing() {
+    pub(super) fn hit(&self, local: &Local, hit: Hit) {
+        if hit.duration < self.request.slower_than
+            || self.wants_result() && !self.is_wanted_result(hit.value)
+            || !self.count_firing()
+        {
             return;
         }
-        if !self.act(local, frozen) {
+        if !self.act(local, hit.frozen) {
             self.fired.fetch_sub(1, Relaxed);
             self.missed.add(1, Relaxed);
             return;
@@ -69,8 +100,12 @@ impl Rule {
         session.report(local, wait, |event| {
             event.type_ = uapi::EVENT_TRIGGER;
             event.trigger = self.request.id;
-            event.argument = argument;
-            event.duration = duration;
+            event.argument = hit.argument;
+            event.duration = hit.duration;
+            event.value = hit.value;
+            event.ip = hit.signal.ip;
+            event.signal_code = hit.signal.code;
+            event.is_fatal = hit.signal.is_fatal.into();
             if self.request.action == uapi::DO_SAVE_LBR {
                 lbr.shared
                     .with_snapshot(local, Some(local.cpu()), |lbr| event.lbr = *lbr);

@@ -403,8 +403,18 @@ struct hypertrace_session_info {
 #define HYPERTRACE_SESSION_INFO _IO(HYPERTRACE_TYPE, HYPERTRACE_CMD_SESSION_INFO)
 
 /**
+ * enum hypertrace_set_cpus_flags - Flags of HYPERTRACE_SET_CPUS
+ * @HYPERTRACE_SET_CPUS_OFFLINE: Accept CPUs that are offline, and trace them from
+ *	when they come online. One that was never seen is taken to be like CPU 0;
+ *	if it then refuses the configuration, its trace ends in an error.
+ */
+enum hypertrace_set_cpus_flags {
+	HYPERTRACE_SET_CPUS_OFFLINE = 1 << 0,
+};
+
+/**
  * struct hypertrace_set_cpus - ioctl(HYPERTRACE_SET_CPUS)
- * @header: No flags.
+ * @header: Flags from &enum hypertrace_set_cpus_flags.
  * @cpus: A bitmap of one or more online CPUs, like a cpu_set_t.
  * @cpus_size: Its size in bytes, from 1 to HYPERTRACE_MAX_STRUCT_SIZE.
  * @reserved: Zero.
@@ -1086,6 +1096,15 @@ struct hypertrace_lbr_dump {
  * @HYPERTRACE_ON_FATAL_SIGNAL: A signal that will kill it is.
  * @HYPERTRACE_ON_EXIT: A followed thread exits.
  * @HYPERTRACE_ON_EXEC: A followed task has loaded a new program.
+ * @HYPERTRACE_ON_CODE: A task, a followed one if there are any, has made memory
+ *	executable and is about to return to user mode. A private, unmodified mapping
+ *	of a file counts only if the trigger has not lately seen that file with its
+ *	present contents. Every executable mapping, counted or not, gets a PSB before
+ *	and after it, which orders it in a trace without MTC. The action must be
+ *	HYPERTRACE_DO_NOTHING. Takes HYPERTRACE_FEATURE_KERNEL_TRIGGER and
+ *	HYPERTRACE_FEATURE_HOLD.
+ * @HYPERTRACE_ON_FAULT: A signal that dumps core by default, such as SIGSEGV, is
+ *	delivered to a followed task, whether or not it has a handler.
  */
 enum hypertrace_trigger_kind {
 	HYPERTRACE_ON_USER_ADDRESS = 0,
@@ -1094,6 +1113,8 @@ enum hypertrace_trigger_kind {
 	HYPERTRACE_ON_FATAL_SIGNAL = 3,
 	HYPERTRACE_ON_EXIT = 4,
 	HYPERTRACE_ON_EXEC = 5,
+	HYPERTRACE_ON_CODE = 7,
+	HYPERTRACE_ON_FAULT = 8,
 };
 
 /**
@@ -1121,9 +1142,24 @@ enum hypertrace_trigger_action {
  * enum hypertrace_trigger_flags - Flags of HYPERTRACE_TRIGGER_ADD
  * @HYPERTRACE_TRIGGER_HOLD: Hold the task until its event has been read and
  *	HYPERTRACE_RELEASE, which takes a bare header, is issued.
+ * @HYPERTRACE_TRIGGER_RESULT: The address is a function's entry, and the trigger
+ *	fires when a call returns one of certain results.
  */
 enum hypertrace_trigger_flags {
 	HYPERTRACE_TRIGGER_HOLD = 1 << 0,
+	HYPERTRACE_TRIGGER_RESULT = 1 << 1,
+};
+
+/**
+ * enum hypertrace_register - A general register, by one more than its x86 encoding
+ * @HYPERTRACE_REGISTER_NONE: None.
+ * @HYPERTRACE_REGISTER_RAX: The first. RCX, RDX, RBX, RSP, RBP, RSI, RDI and R8 follow.
+ * @HYPERTRACE_REGISTER_R15: The last.
+ */
+enum hypertrace_register {
+	HYPERTRACE_REGISTER_NONE = 0,
+	HYPERTRACE_REGISTER_RAX = 1,
+	HYPERTRACE_REGISTER_R15 = 16,
 };
 
 /**
@@ -1137,6 +1173,15 @@ enum hypertrace_trigger_flags {
  *	code only the outermost of recursive calls is timed.
  * @limit: Fire at most this often, or 0 for no limit.
  * @id: Out: names the trigger in events and for removal.
+ * @first_result: With HYPERTRACE_TRIGGER_RESULT, the least signed value of RAX that
+ *	fires, and otherwise zero. If the upper half of RAX is zero, EAX as a signed
+ *	int counts too.
+ * @last_result: The greatest, likewise.
+ * @switch_address: For calls in user code that may move between threads, where
+ *	a thread takes up another coroutine; otherwise zero. There, at the entry and
+ *	at the return, @reg must identify the coroutine. Takes a debug register.
+ * @reg: For a user address, an &enum hypertrace_register to put in the event.
+ * @reserved: Zero.
  */
 struct hypertrace_trigger_add {
 	struct hypertrace_header header;
@@ -1146,6 +1191,11 @@ struct hypertrace_trigger_add {
 	__aligned_u64 slower_than;
 	__u32 limit;
 	__u32 id;
+	__aligned_u64 first_result;
+	__aligned_u64 last_result;
+	__aligned_u64 switch_address;
+	__u32 reg;
+	__u32 reserved;
 };
 
 #define HYPERTRACE_TRIGGER_ADD _IO(HYPERTRACE_TYPE, HYPERTRACE_CMD_TRIGGER_ADD)
@@ -1157,7 +1207,8 @@ struct hypertrace_trigger_add {
  * @id: The trigger.
  * @reserved: Zero.
  * @fired: Out: how often it fired.
- * @missed: Out: how often it was hit, within its limit, and could not act.
+ * @missed: Out: how often it was hit, within its limit, and could not act. That
+ *	includes calls that there was no room to watch.
  */
 struct hypertrace_trigger_remove {
 	struct hypertrace_header header;
@@ -1191,6 +1242,11 @@ enum hypertrace_event_type {
  * @duration: Out: the nanoseconds of the slow call or the hold, or 0.
  * @dropped: Out: how many events the session has lost to a full queue so far.
  * @lbr: Out: the snapshot of HYPERTRACE_DO_SAVE_LBR, and otherwise zeros.
+ * @value: Out: the result for HYPERTRACE_TRIGGER_RESULT, or else the register that
+ *	the trigger names, or the address that a signal's fault concerns, or 0.
+ * @ip: Out: for a signal, the user-mode instruction pointer; otherwise 0.
+ * @signal_code: Out: for a signal, its si_code; otherwise 0.
+ * @is_fatal: Out: 1 for a signal that will kill the task; otherwise 0.
  *
  * Takes the oldest of up to HYPERTRACE_MAX_EVENTS waiting events. Never blocks.
  */
@@ -1203,6 +1259,10 @@ struct hypertrace_event {
 	__aligned_u64 duration;
 	__aligned_u64 dropped;
 	struct hypertrace_lbr_snapshot lbr;
+	__aligned_u64 value;
+	__aligned_u64 ip;
+	__s32 signal_code;
+	__u32 is_fatal;
 };
 
 #define HYPERTRACE_NEXT_EVENT _IO(HYPERTRACE_TYPE, HYPERTRACE_CMD_NEXT_EVENT)

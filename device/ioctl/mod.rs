@@ -52,6 +52,8 @@ macro_rules! table {
     };
 }
 
+const TRIGGER_FLAGS: u32 = uapi::TRIGGER_HOLD | uapi::TRIGGER_RESULT;
+
 const fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
     size_of::<F>()
 }
@@ -60,14 +62,14 @@ table! {
     CMD_INFO => session::info, info.tsc_khz, InOut, 0;
     CMD_CPU_INFO => session::cpu_info, cpu_info.lbr_owner, InOut, 0;
     CMD_SESSION_INFO => session::describe, session_info.cpus, InOut, uapi::SESSION_INFO_NEXT;
-    CMD_SET_CPUS => session::set_cpus, set_cpus.reserved, In, 0;
+    CMD_SET_CPUS => session::set_cpus, set_cpus.reserved, In, uapi::SET_CPUS_OFFLINE;
     CMD_PERSIST => session::persist, session_id.reserved, InOut, 0;
     CMD_ATTACH => session::attach, session_id.reserved, In, 0;
     CMD_DESTROY => session::destroy, header.detail, In, 0;
     CMD_FOLLOW => session::follow, follow.cr3, In, FOLLOW_FLAGS;
     CMD_RECORD_CRASH => session::record_crash, record_crash.reserved, In, 0;
 
-    CMD_TRIGGER_ADD => trigger::add, trigger_add.id, InOut, uapi::TRIGGER_HOLD;
+    CMD_TRIGGER_ADD => trigger::add, trigger_add.id, InOut, TRIGGER_FLAGS;
     CMD_TRIGGER_REMOVE => trigger::remove, trigger_remove.missed, InOut, 0;
     CMD_NEXT_EVENT => trigger::next_event, event.lbr, InOut, 0;
     CMD_RELEASE => trigger::release, header.detail, In, 0;

@@ -123,7 +123,9 @@ pub(super) fn set_cpus(file: &DeviceFile, request: &mut uapi::set_cpus) -> Outco
         bitmap.get(byte).is_some_and(|byte| byte & bit != 0)
     };
     for cpu in (0..request.cpus_size.saturating_mul(8)).filter(|&cpu| is_wanted(cpu)) {
-        online_cpu(cpu)?;
+        if request.header.flags & uapi::SET_CPUS_OFFLINE == 0 || !cpu::is_possible(cpu) {
+            online_cpu(cpu)?;
+        }
     }
     let cpus = Arc::new(CpuSet::new(is_wanted)?, CHARGED)?;
     file.driver.pt.meet(&cpus);

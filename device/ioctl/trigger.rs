@@ -31,6 +31,12 @@ pub(super) fn add(file: &DeviceFile, request: &mut uapi::trigger_add) -> Outcome
             state.triggers.len() < u32_as_usize(uapi::MAX_TRIGGERS),
             uapi::REASON_TRIGGER_COUNT
         );
+        let needs_task_work = request.kind == uapi::ON_CODE;
+        ensure!(
+            !needs_task_work || file.driver.has(uapi::FEATURE_HOLD),
+            uapi::REASON_FEATURE,
+            uapi::FEATURE_HOLD
+        );
         let id = state.last_trigger.checked_add(1);
         request.id = id.ok_or_else(|| Refusal::new(uapi::REASON_TRIGGER_COUNT))?;
         // Once armed the trigger may act, so nothing may fail after that.

@@ -27,6 +27,11 @@ bool hypertrace_in_nmi(void)
 	return in_nmi();
 }
 
+bool hypertrace_cpu_possible(u32 cpu)
+{
+	return cpu < nr_cpu_ids && cpu_possible(cpu);
+}
+
 bool hypertrace_cpu_online(u32 cpu)
 {
 	return cpu < nr_cpu_ids && cpu_online(cpu);

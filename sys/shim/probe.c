@@ -1,6 +1,7 @@
 // SPDX-License-Identifier: GPL-2.0
 #include <linux/ftrace.h>
 #include <linux/kprobes.h>
+#include <linux/mm.h>
 #include <linux/timekeeping.h>
 #include <asm/ibt.h>
 
@@ -15,7 +16,7 @@ static int on_probe(struct kprobe *kprobe, struct pt_regs *regs)
 	struct frozen frozen = freeze_lbr();
 	struct hypertrace_probe *probe = container_of(kprobe, struct hypertrace_probe, plain);
 
-	probe->request.hit(probe->request.context, 0, frozen.msr, frozen.control);
+	probe->request.hit(probe->request.context, regs->di, 0, frozen.msr, frozen.control);
 	thaw_lbr(frozen);
 	return 0;
 }
@@ -38,7 +39,7 @@ static int on_timed_return(struct kretprobe_instance *instance, struct pt_regs *
 	struct hypertrace_probe *probe = container_of(timed, struct hypertrace_probe, timed);
 
 	if (timed)
-		probe->request.hit(probe->request.context,
+		probe->request.hit(probe->request.context, regs_return_value(regs),
 				   ktime_get_mono_fast_ns() - *(u64 *)instance->data, false, 0);
 #endif
 	return 0;
@@ -92,6 +93,31 @@ struct hypertrace_probe *hypertrace_probe_add(const struct hypertrace_probe_requ
 		return ERR_PTR(error);
 	}
 	return probe;
+}
+
+u64 hypertrace_probe_missed(struct hypertrace_probe *probe)
+{
+	return READ_ONCE(probe->timed.nmissed);
+}
+
+void hypertrace_describe_mapping(const void *area, struct hypertrace_mapping *mapping)
+{
+	const struct vm_area_struct *vma = area;
+
+	mapping->is_executable = vma->vm_flags & VM_EXEC;
+	mapping->may_differ = (vma->vm_flags & (VM_SHARED | VM_WRITE)) || vma->anon_vma;
+	if (vma->vm_file) {
+		const struct inode *inode = file_inode(vma->vm_file);
+
+		mapping->identity[0] = inode->i_ino;
+		mapping->identity[1] = (u64)inode->i_sb->s_dev << 32 | inode->i_generation;
+		mapping->identity[2] = inode_get_ctime_sec(inode);
+		mapping->identity[3] = inode_get_ctime_nsec(inode);
+		mapping->identity[4] = i_size_read(inode);
+	} else if (vma->vm_ops) {
+		/* A special mapping, such as a vDSO. */
+		mapping->identity[0] = (unsigned long)vma->vm_private_data;
+	}
 }
 
 void hypertrace_probe_remove(struct hypertrace_probe *probe)

@@ -160,7 +160,18 @@ static void on_sched_process_exit(void *hook, struct task_struct *task, bool gro
 static void on_signal_deliver(void *hook, int signal, struct kernel_siginfo *info,
 			      struct k_sigaction *action)
 {
-	ops_of(hook)->signal(hook, signal, action->sa.sa_handler == SIG_DFL);
+	struct hypertrace_signal delivered = {
+		.number = signal,
+		.has_default_action = action->sa.sa_handler == SIG_DFL,
+		.ip = instruction_pointer(task_pt_regs(current)),
+	};
+
+	if (info != SEND_SIG_NOINFO && info != SEND_SIG_PRIV) {
+		delivered.code = info->si_code;
+		if (SI_FROMKERNEL(info) && sig_kernel_coredump(signal))
+			delivered.fault_address = (unsigned long)info->si_addr;
+	}
+	ops_of(hook)->signal(hook, &delivered);
 }
 
 struct task_probe {

@@ -280,6 +280,15 @@ impl Session {
 
     /// Chooses the CPUs of an idle session.
     pub fn set_cpus(&self, cpus: &[u32]) -> Result<()> {
+        self.choose_cpus(cpus, 0)
+    }
+
+    /// The same for CPUs that may be offline, and are traced from when they come online.
+    pub fn set_cpus_online_or_not(&self, cpus: &[u32]) -> Result<()> {
+        self.choose_cpus(cpus, HYPERTRACE_SET_CPUS_OFFLINE)
+    }
+
+    fn choose_cpus(&self, cpus: &[u32], flags: u32) -> Result<()> {
         let mut bitmap: CpuBitmap = [0; _];
         for &cpu in cpus {
             let missing = Error::local(libc::ENXIO, HYPERTRACE_REASON_CPU, Some(cpu), 0);
@@ -287,7 +296,7 @@ impl Session {
         }
         self.request(
             HYPERTRACE_CMD_SET_CPUS,
-            0,
+            flags,
             |request: &mut hypertrace_set_cpus| {
                 request.cpus = bitmap.as_ptr() as u64;
                 request.cpus_size = bitmap.len() as u32;

@@ -24,7 +24,15 @@ pub enum On {
     Exit,
     /// A followed task has loaded a new program.
     Exec,
+    /// A followed task has made memory executable, unless that holds a file which was seen before.
+    Code,
+    /// A signal that dumps core by default is delivered to a followed task, handled or not.
+    Fault,
 }
+
+/// A general register, by its x86 encoding: 0 is RAX, and 14 is R14.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Register(pub u8);
 
 enumeration! {
     /// What a trigger does in the kernel, besides queueing an event.
@@ -56,6 +64,14 @@ pub struct Trigger {
     pub limit: u32,
     /// Whether the task waits until its event has been read and [`Session::release`] is called.
     pub hold: bool,
+    /// If set, the address is a function's entry, and it fires when a call returns a result from
+    /// the first to the second, as a `long` or as an `int`.
+    pub results: Option<(i64, i64)>,
+    /// For a user address, the register to put in [`Event::value`].
+    pub register: Option<Register>,
+    /// Where a thread takes up another coroutine, which `register` identifies, for calls that may
+    /// overlap or move between threads.
+    pub switch: Option<u64>,
 }
 
 impl Trigger {
@@ -67,6 +83,9 @@ impl Trigger {
             slower_than: Duration::ZERO,
             limit: 0,
             hold: false,
+            results: None,
+            register: None,
+            switch: None,
         }
     }
 }
@@ -142,6 +161,14 @@ pub struct Event {
     pub dropped: u64,
     /// The snapshot of [`Action::SaveLbr`].
     pub lbr: Option<LbrSnapshot>,
+    /// The result or the register that was asked for, or the address that a fault concerns.
+    pub value: u64,
+    /// For a signal, the instruction pointer in user mode.
+    pub ip: u64,
+    /// For a signal, its `si_code`.
+    pub signal_code: i32,
+    /// Whether it is a signal that will kill the task.
+    pub is_fatal: bool,
 }
 
 impl Session {
@@ -158,6 +185,8 @@ impl Session {
                 On::FatalSignal => (HYPERTRACE_ON_FATAL_SIGNAL, 0),
                 On::Exit => (HYPERTRACE_ON_EXIT, 0),
                 On::Exec => (HYPERTRACE_ON_EXEC, 0),
+                On::Code => (HYPERTRACE_ON_CODE, 0),
+                On::Fault => (HYPERTRACE_ON_FAULT, 0),
             };
             raw.action = trigger.action as u32;
             raw.slower_than = trigger
@@ -166,12 +195,14 @@ impl Session {
                 .try_into()
                 .unwrap_or(u64::MAX);
             raw.limit = trigger.limit;
+            let (first, last) = trigger.results.unwrap_or_default();
+            (raw.first_result, raw.last_result) = (first as u64, last as u64);
+            raw.reg = trigger.register.map_or(0, |it| u32::from(it.0) + 1);
+            raw.switch_address = trigger.switch.unwrap_or(0);
         };
-        let flags = if trigger.hold {
-            HYPERTRACE_TRIGGER_HOLD
-        } else {
-            0
-        };
+        let flag_if = |is_set, flag| if is_set { flag } else { 0 };
+        let flags = flag_if(trigger.hold, HYPERTRACE_TRIGGER_HOLD)
+            | flag_if(trigger.results.is_some(), HYPERTRACE_TRIGGER_RESULT);
         Ok(self.request(HYPERTRACE_CMD_TRIGGER_ADD, flags, fill)?.id)
     }
 
@@ -201,6 +232,10 @@ impl Session {
                     duration: Duration::from_nanos(raw.duration),
                     dropped: raw.dropped,
                     lbr: LbrSnapshot::new(&raw.lbr),
+                    value: raw.value,
+                    ip: raw.ip,
+                    signal_code: raw.signal_code,
+                    is_fatal: raw.is_fatal != 0,
                 }));
             }
         }

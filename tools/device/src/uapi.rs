@@ -19,6 +19,7 @@ pub const HYPERTRACE_PT_MAX_SIZE: u32 = 1073741824;
 pub const HYPERTRACE_LBR_MAX_RECORDS: u32 = 32;
 pub type __u8 = ::core::ffi::c_uchar;
 pub type __u16 = ::core::ffi::c_ushort;
+pub type __s32 = ::core::ffi::c_int;
 pub type __u32 = ::core::ffi::c_uint;
 pub type __u64 = ::core::ffi::c_ulonglong;
 pub const HYPERTRACE_CMD_INFO: hypertrace_command = 0;
@@ -185,6 +186,8 @@ pub struct hypertrace_session_info {
     pub cpus_size: __u32,
     pub cpus: __u64,
 }
+pub const HYPERTRACE_SET_CPUS_OFFLINE: hypertrace_set_cpus_flags = 1;
+pub type hypertrace_set_cpus_flags = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct hypertrace_set_cpus {
@@ -440,6 +443,8 @@ pub const HYPERTRACE_ON_SIGNAL: hypertrace_trigger_kind = 2;
 pub const HYPERTRACE_ON_FATAL_SIGNAL: hypertrace_trigger_kind = 3;
 pub const HYPERTRACE_ON_EXIT: hypertrace_trigger_kind = 4;
 pub const HYPERTRACE_ON_EXEC: hypertrace_trigger_kind = 5;
+pub const HYPERTRACE_ON_CODE: hypertrace_trigger_kind = 7;
+pub const HYPERTRACE_ON_FAULT: hypertrace_trigger_kind = 8;
 pub type hypertrace_trigger_kind = ::core::ffi::c_uint;
 pub const HYPERTRACE_DO_NOTHING: hypertrace_trigger_action = 0;
 pub const HYPERTRACE_DO_START: hypertrace_trigger_action = 1;
@@ -448,7 +453,12 @@ pub const HYPERTRACE_DO_SNAPSHOT: hypertrace_trigger_action = 3;
 pub const HYPERTRACE_DO_SAVE_LBR: hypertrace_trigger_action = 4;
 pub type hypertrace_trigger_action = ::core::ffi::c_uint;
 pub const HYPERTRACE_TRIGGER_HOLD: hypertrace_trigger_flags = 1;
+pub const HYPERTRACE_TRIGGER_RESULT: hypertrace_trigger_flags = 2;
 pub type hypertrace_trigger_flags = ::core::ffi::c_uint;
+pub const HYPERTRACE_REGISTER_NONE: hypertrace_register = 0;
+pub const HYPERTRACE_REGISTER_RAX: hypertrace_register = 1;
+pub const HYPERTRACE_REGISTER_R15: hypertrace_register = 16;
+pub type hypertrace_register = ::core::ffi::c_uint;
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
 pub struct hypertrace_trigger_add {
@@ -459,6 +469,11 @@ pub struct hypertrace_trigger_add {
     pub slower_than: __u64,
     pub limit: __u32,
     pub id: __u32,
+    pub first_result: __u64,
+    pub last_result: __u64,
+    pub switch_address: __u64,
+    pub reg: __u32,
+    pub reserved: __u32,
 }
 #[repr(C)]
 #[derive(Debug, Default, Copy, Clone)]
@@ -484,4 +499,8 @@ pub struct hypertrace_event {
     pub duration: __u64,
     pub dropped: __u64,
     pub lbr: hypertrace_lbr_snapshot,
+    pub value: __u64,
+    pub ip: __u64,
+    pub signal_code: __s32,
+    pub is_fatal: __u32,
 }
