@@ -6,6 +6,7 @@
 //! `fn run(args: Args) -> anyhow::Result<ExitCode>`. The exit status is 0 on success, 1 on an
 //! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
+mod branches;
 mod decode;
 mod export;
 mod live;

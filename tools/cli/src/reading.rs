@@ -2,6 +2,7 @@
 
 //! The options of every command that reads a trace: what to open, and which part of it.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -12,8 +13,8 @@ use anyhow::{Context as _, Result, bail, ensure};
 use clap::ValueEnum;
 use hypertrace_perfdata::read;
 use hypertrace_trace::{
-    Context, Cpu, Engine, Error, Event, Image, Input, Last, Options, Sample, Selection, Snapshot,
-    Thread, Trace,
+    Context, Cpu, Engine, Error, Event, Function, Image, Input, Last, Options, Sample, Selection,
+    Snapshot, Thread, Trace, nearest_names,
 };
 use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
 
@@ -33,6 +34,32 @@ enum CpuChoice {
 enum EngineChoice {
     Cached,
     Libipt,
+}
+
+/// Where the binaries of a recording are.
+#[derive(clap::Args, Default, PartialEq)]
+pub struct SearchArgs {
+    /// Look for the recording machine's files beneath this folder, instead of /
+    #[arg(long, value_name = "DIR", help_heading = "Code")]
+    symfs: Option<PathBuf>,
+    /// Look for separate debug files here too
+    #[arg(long, value_name = "DIR", help_heading = "Code")]
+    debug_dir: Vec<PathBuf>,
+}
+
+impl SearchArgs {
+    pub fn input(&self) -> Result<Input> {
+        let mut input = Input::default();
+        input.search.root = self.symfs.clone();
+        input
+            .search
+            .debug
+            .splice(0..0, self.debug_dir.iter().cloned());
+        for folder in self.symfs.iter().chain(&self.debug_dir) {
+            ensure!(folder.is_dir(), "{} is not a folder", folder.display());
+        }
+        Ok(input)
+    }
 }
 
 #[derive(clap::Args)]
@@ -82,13 +109,8 @@ pub struct Args {
     /// A copy of the memory at ADDR
     #[arg(long, value_name = "FILE@ADDR", value_parser = memory_image, help_heading = "Code")]
     image: Vec<Image>,
-    /// Look for the recording machine's files beneath this folder, instead of /
-    #[arg(long, value_name = "DIR", help_heading = "Code")]
-    symfs: Option<PathBuf>,
-    /// Look for separate debug files here too
-    #[arg(long, value_name = "DIR", help_heading = "Code")]
-    debug_dir: Vec<PathBuf>,
-
+    #[command(flatten)]
+    search: SearchArgs,
     /// Decode on this many threads, at most 8 [default: one for each CPU]
     #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
     jobs: Option<u8>,
@@ -165,17 +187,9 @@ pub struct Reading {
 
 impl Args {
     fn open_trace(&self) -> Result<Trace> {
-        let mut input = Input::default();
+        let mut input = self.search.input()?;
         input.raw = self.raw;
         input.images = [&self.elf[..], &self.image].concat();
-        input.search.root = self.symfs.clone();
-        input
-            .search
-            .debug
-            .splice(0..0, self.debug_dir.iter().cloned());
-        for folder in self.symfs.iter().chain(&self.debug_dir) {
-            ensure!(folder.is_dir(), "{} is not a folder", folder.display());
-        }
         for choice in &self.cpu {
             if let CpuChoice::Model(model) = choice {
                 input.cpu = Some(*model);
@@ -355,13 +369,52 @@ impl Reading {
             };
             if let Some(name) = &self.selection.function {
                 self.warn();
-                bail!(
-                    "the selection has no {complete}call of {name}; `hypertrace report` lists the functions that ran"
+                let names = self
+                    .trace
+                    .functions()
+                    .map(|function| function.name().to_owned());
+                let similar = Vec::from_iter(
+                    nearest_names(name, names)
+                        .into_iter()
+                        .filter(|it| it != name),
                 );
+                let advice = match &similar[..] {
+                    [] => "`hypertrace report` lists the functions that ran".into(),
+                    similar => format!("did you mean {}?", similar.join(" or ")),
+                };
+                bail!("the selection has no {complete}call of {name}; {advice}");
             }
             terminal::warn("no instruction could be decoded in the selection");
         }
+        self.warn_of_namesakes();
         Ok(())
+    }
+
+    fn warn_of_namesakes(&self) {
+        const MOST_LISTED: usize = 8;
+        let Some(name) = &self.selection.function else {
+            return;
+        };
+        let called = self
+            .trace
+            .functions()
+            .filter(|function| function.is_called(name));
+        let label = |it: &Function| {
+            format!(
+                "{} (sub_{:x}@{})",
+                it.signature(),
+                it.offset(),
+                it.module().name()
+            )
+        };
+        let labels = BTreeSet::from_iter(called.map(label));
+        if let count @ 2.. = labels.len() {
+            let listed = Vec::from_iter(labels.into_iter().take(MOST_LISTED)).join("; ");
+            let more = if count > MOST_LISTED { "; ..." } else { "" };
+            terminal::warn(format!(
+                "{name} is {count} functions, and all are selected: {listed}{more}"
+            ));
+        }
     }
 
     /// The LBR samples of the selection, or the `last` of them.

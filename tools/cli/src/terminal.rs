@@ -8,9 +8,11 @@ use std::borrow::Cow;
 use std::fmt::Display;
 use std::io::{self, Write};
 
-/// Whether a terminal would act on `c`, or reorder its neighbours, instead of showing it.
+/// Whether a terminal would act on `c`, or reorder its neighbours, instead of showing it, or XML
+/// forbids it.
 fn is_active(c: char) -> bool {
-    c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}')
+    c.is_control()
+        || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}' | '\u{fffe}' | '\u{ffff}')
 }
 
 /// Makes a name from a traced program safe to show on one line.
@@ -61,6 +63,14 @@ pub fn duration(ns: u64) -> String {
         1_000..1_000_000 => format!("{:.2}us", ns as f64 / 1e3),
         1_000_000..1_000_000_000 => format!("{:.2}ms", ns as f64 / 1e6),
         _ => format!("{:.3}s", ns as f64 / 1e9),
+    }
+}
+
+/// `1 thing` or `2 things`.
+pub fn count(number: impl Into<u64>, thing: &str) -> String {
+    match number.into() {
+        1 => format!("1 {thing}"),
+        number => format!("{number} {thing}s"),
     }
 }
 

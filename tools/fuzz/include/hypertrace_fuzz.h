@@ -61,7 +61,8 @@ enum hypertrace_fuzz_result {
  * @cpu: The CPU, or HYPERTRACE_FUZZ_ANY_CPU for the first free one.
  * @buffer_size: The most trace of one run, a power of two; 0 is 16 MiB.
  * @modules: Paths or names ("libz", "libz.so.1") of the loaded files whose edges
- *	count, up to a NULL. Without any, the target's executable.
+ *	count, or names of functions, up to a NULL. Without any, the target's
+ *	executable.
  */
 struct hypertrace_fuzz_options {
 	uint32_t size;

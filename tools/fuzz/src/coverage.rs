@@ -9,8 +9,9 @@ use hypertrace_device::{
     AddressRange, Buffer, Follow, FollowFlags, PtConditions, PtConfig, PtMode, PtOptions,
     RangeKind, Session,
 };
+use hypertrace_proc::cpus;
 
-use crate::process::{Layout, allowed_cpus, pin_process, pin_thread};
+use crate::process::Layout;
 use crate::{EdgeDecoder, Gap};
 
 /// Whose edges count.
@@ -32,8 +33,8 @@ pub enum Target {
 pub struct Options {
     /// Whose edges count.
     pub target: Target,
-    /// Paths or names (`libz`, `libz.so.1`) of the loaded files whose edges count. Without any,
-    /// the target's executable.
+    /// Paths or names (`libz`, `libz.so.1`) of the loaded files whose edges count, or names of
+    /// functions (`parse`, `parse@libxml2`). Without any, the target's executable.
     pub modules: Vec<PathBuf>,
     /// The CPU. By default the first that the caller may run on and nobody else traces.
     pub cpu: Option<u32>,
@@ -149,15 +150,15 @@ impl Coverage {
         let session = Session::open()?;
         session.follow(follow, flags)?;
 
-        let cpus = match options.cpu {
+        let candidates = match options.cpu {
             Some(cpu) => vec![cpu],
-            None => allowed_cpus().map_err(Error::Pinning)?,
+            None => cpus::allowed().map_err(Error::Pinning)?,
         };
-        let mut cpus = cpus.into_iter().peekable();
+        let mut candidates = candidates.into_iter().peekable();
         let (cpu, filter) = loop {
-            let cpu = cpus.next().expect("a running thread has a CPU");
+            let cpu = candidates.next().expect("a running thread has a CPU");
             match claim(&session, cpu, &layout, options.buffer_size) {
-                Err(error) if error.errno() == libc::EBUSY && cpus.peek().is_some() => {}
+                Err(error) if error.errno() == libc::EBUSY && candidates.peek().is_some() => {}
                 result => break (cpu, result?),
             }
         };
@@ -170,9 +171,9 @@ impl Coverage {
         };
         // Last, so that a refusal leaves everybody where they were.
         if options.target != Target::ThisThread {
-            pin_process(pid, cpu).map_err(Error::Pinning)?;
+            cpus::pin_process(pid, &[cpu]).map_err(Error::Pinning)?;
         }
-        pin_thread(0, cpu).map_err(Error::Pinning)?;
+        cpus::pin(0, &[cpu]).map_err(Error::Pinning)?;
         Ok(coverage)
     }
 

@@ -1,69 +1,26 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The target's code, as `/proc` shows it, and the CPUs that its threads may use.
+//! The target's code, and which of it is chosen.
 
-use std::ffi::OsStr;
-use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
+use hypertrace_proc::{self as proc, Map};
+use hypertrace_trace::{Binary, means_file};
+
 use crate::{Error, Region};
-
-/// The most CPUs that Linux can be built for.
-const MAX_CPUS: usize = 8192;
-type CpuSet = [u64; MAX_CPUS / 64];
-
-struct Mapping {
-    addresses: Range<u64>,
-    offset: u64,
-    path: PathBuf,
-    is_chosen: bool,
-}
 
 /// The executable mappings of a process, in order of address.
 pub struct Layout {
     pid: u32,
-    mappings: Vec<Mapping>,
+    maps: Vec<Map>,
+    /// In order, and apart.
+    chosen: Vec<Range<u64>>,
 }
 
-fn parse_executable(line: &[u8]) -> Option<Mapping> {
-    let mut fields = line.splitn(6, |&byte| byte == b' ');
-    let mut text = || str::from_utf8(fields.next()?).ok();
-    let hex = |digits| u64::from_str_radix(digits, 16).ok();
-    let ((start, end), rights, offset) = (text()?.split_once('-')?, text()?, text()?);
-    let path = fields.nth(2).unwrap_or_default().trim_ascii_start();
-    // The kernel emulates what is called in the vsyscall page.
-    (rights.contains('x') && path != b"[vsyscall]").then_some(Mapping {
-        addresses: hex(start)?..hex(end)?,
-        offset: hex(offset)?,
-        path: undeleted(path),
-        is_chosen: false,
-    })
-}
-
-fn undeleted(path: &[u8]) -> PathBuf {
-    OsStr::from_bytes(path.strip_suffix(b" (deleted)").unwrap_or(path)).into()
-}
-
-impl Mapping {
-    fn name(&self) -> &[u8] {
-        self.path.file_name().unwrap_or_default().as_bytes()
-    }
-
-    /// Whether `wanted` is the file's path, its name, or its name without versions.
-    fn answers_to(&self, wanted: &Path) -> bool {
-        let rest = self.name().strip_prefix(wanted.as_os_str().as_bytes());
-        let is_version = |rest: &[u8]| {
-            matches!(rest, [] | [b'.' | b'-', b'0'..=b'9', ..]) || rest.starts_with(b".so")
-        };
-        !self.name().is_empty()
-            && (rest.is_some_and(is_version)
-                || self.path == wanted
-                || wanted.canonicalize().is_ok_and(|path| path == self.path))
-    }
+fn name(map: &Map) -> &Path {
+    map.plain_path().file_name().unwrap_or_default().as_ref()
 }
 
 /// Joins the closest of the sorted `ranges` until at most `limit`, but at least one, remain.
@@ -76,89 +33,137 @@ fn merge(mut ranges: Vec<Range<u64>>, limit: usize) -> Vec<Range<u64>> {
     ranges
 }
 
+/// The code of the functions called `wanted`, in the first file that has any.
+fn functions(pid: u32, wanted: &str) -> Vec<Range<u64>> {
+    let (function, module) = wanted.split_once('@').unzip();
+    let objects = proc::Layout::read(pid).objects.into_iter();
+    let mut found = objects
+        .filter(|it| module.is_none_or(|name| means_file(name, it.path())))
+        .filter_map(|object| {
+            let parts = Binary::open(object.file()?)
+                .ok()?
+                .find(function.unwrap_or(wanted));
+            Some(Vec::from_iter(
+                parts.iter().filter_map(|part| object.addresses(part)),
+            ))
+        });
+    found.find(|parts| !parts.is_empty()).unwrap_or_default()
+}
+
 impl Layout {
-    pub fn read(pid: u32, modules: &[PathBuf]) -> Result<Self, Error> {
-        let failed = |cause| Error::Process { pid, cause };
-        let maps = fs::read(format!("/proc/{pid}/maps")).map_err(failed)?;
-        let lines = maps.split(|&byte| byte == b'\n');
-        let mut mappings: Vec<_> = lines.filter_map(parse_executable).collect();
-        let mut modules = modules.to_vec();
-        if modules.is_empty() {
-            let executable = fs::read_link(format!("/proc/{pid}/exe")).map_err(failed)?;
-            modules.push(undeleted(executable.as_os_str().as_bytes()));
-        }
-        for wanted in modules {
-            let named = mappings.iter_mut().filter(|m| m.answers_to(&wanted));
-            if named.map(|mapping| mapping.is_chosen = true).count() == 0 {
-                let names = mappings.iter().map(Mapping::name).filter(|n| !n.is_empty());
-                let loaded = names.map(|name| OsStr::from_bytes(name).into()).collect();
-                return Err(Error::NoModule { wanted, loaded });
+    /// Chooses the files or functions that `wanted` names, or else the executable.
+    pub fn read(pid: u32, wanted: &[PathBuf]) -> Result<Self, Error> {
+        let maps = proc::maps(pid);
+        let program = proc::program(pid).filter(|_| !maps.is_empty());
+        let cause = || {
+            proc::Memory::open(pid)
+                .err()
+                .unwrap_or(std::io::ErrorKind::NotFound.into())
+        };
+        let program = program.ok_or_else(|| Error::Process {
+            pid,
+            cause: cause(),
+        })?;
+        let code_of = |is_it: &dyn Fn(&Map) -> bool| {
+            Vec::from_iter(
+                maps.iter()
+                    .filter(|map| is_it(map))
+                    .map(|map| map.range.clone()),
+            )
+        };
+        let mut chosen = code_of(&|map| wanted.is_empty() && map.path == program);
+        for wanted in wanted {
+            let text = wanted.to_string_lossy();
+            let is_named = |map: &Map| {
+                *wanted == map.plain_path()
+                    || wanted == name(map)
+                    || !text.is_empty() && means_file(&text, map.plain_path())
+            };
+            let found = Some(code_of(&is_named)).filter(|code| !code.is_empty());
+            let found = found.unwrap_or_else(|| functions(pid, &text));
+            if found.is_empty() {
+                let loaded = maps
+                    .iter()
+                    .filter(|map| map.path != *"//anon")
+                    .map(|map| name(map).into())
+                    .collect();
+                return Err(Error::NoModule {
+                    wanted: wanted.clone(),
+                    loaded,
+                });
             }
+            chosen.extend(found);
         }
-        Ok(Self { pid, mappings })
+        chosen.sort_by_key(|range| range.start);
+        chosen.dedup_by(|next, last| {
+            let overlaps = next.start < last.end;
+            last.end = if overlaps {
+                last.end.max(next.end)
+            } else {
+                last.end
+            };
+            overlaps
+        });
+        Ok(Self { pid, maps, chosen })
     }
 
-    /// At most `limit` ranges that cover the chosen modules, and as little else as can be.
+    /// At most `limit` ranges that cover the chosen code, and as little else as can be.
     pub fn filter(&self, limit: usize) -> Vec<Range<u64>> {
-        let chosen = self.mappings.iter().filter(|m| m.is_chosen && limit > 0);
-        merge(chosen.map(|m| m.addresses.clone()).collect(), limit)
+        merge(
+            self.chosen.iter().filter(|_| limit > 0).cloned().collect(),
+            limit,
+        )
     }
 
     /// Copies the code that `filter` lets through. An empty one lets everything through.
     pub fn regions(&self, filter: &[Range<u64>]) -> Result<Vec<Region>, Error> {
-        let pid = self.pid;
-        let failed = |cause| Error::Process { pid, cause };
-        let memory = File::open(format!("/proc/{pid}/mem")).map_err(failed)?;
+        let failed = |cause| Error::Process {
+            pid: self.pid,
+            cause,
+        };
+        let memory = proc::Memory::open(self.pid).map_err(failed)?;
         let mut regions = Vec::new();
-        for mapping in &self.mappings {
-            let Range { start, end } = mapping.addresses;
-            if !filter.is_empty() && !filter.iter().any(|range| range.contains(&start)) {
-                continue;
+        for map in &self.maps {
+            let Range { start, end } = map.range;
+            let inside = |ranges: &[Range<u64>]| {
+                let parts = ranges
+                    .iter()
+                    .map(|range| range.start.max(start)..range.end.min(end));
+                Vec::from_iter(parts.filter(|part| !part.is_empty()))
+            };
+            let chosen = inside(&self.chosen);
+            for part in &chosen {
+                let (bytes, offset) = (
+                    memory.read(part).map_err(failed)?,
+                    map.offset + (part.start - start),
+                );
+                regions.push(Region::chosen(
+                    part.start,
+                    bytes,
+                    name(map).as_os_str().as_bytes(),
+                    offset,
+                ));
             }
-            let mut bytes = vec![0; (end - start) as usize];
-            let read = memory.read_exact_at(&mut bytes, start);
-            if mapping.is_chosen {
-                read.map_err(failed)?;
-                regions.push(Region::chosen(start, bytes, mapping.name(), mapping.offset));
-            } else if read.is_ok() {
-                regions.push(Region::other(start, bytes));
+            for traced in if filter.is_empty() {
+                vec![map.range.clone()]
+            } else {
+                inside(filter)
+            } {
+                let mut from = traced.start;
+                let within = chosen
+                    .iter()
+                    .filter(|part| traced.contains(&part.start))
+                    .cloned();
+                for next in within.chain(std::iter::once(traced.end..traced.end)) {
+                    let other = Some(from..next.start).filter(|other| !other.is_empty());
+                    let bytes = other.and_then(|other| memory.read(&other).ok());
+                    regions.extend(bytes.map(|bytes| Region::other(from, bytes)));
+                    from = next.end;
+                }
             }
         }
         Ok(regions)
     }
-}
-
-/// The CPUs that this thread may run on.
-pub fn allowed_cpus() -> io::Result<Vec<u32>> {
-    let mut set: CpuSet = [0; MAX_CPUS / 64];
-    // SAFETY: The kernel writes at most as many bytes as `set` has.
-    if unsafe { libc::sched_getaffinity(0, size_of_val(&set), set.as_mut_ptr().cast()) } != 0 {
-        return Err(io::Error::last_os_error());
-    }
-    let is_set = |cpu: &u32| set[*cpu as usize / 64] >> (cpu % 64) & 1 != 0;
-    Ok((0..MAX_CPUS as u32).filter(is_set).collect())
-}
-
-/// Pins a thread, or the calling one if `thread` is 0.
-pub fn pin_thread(thread: i32, cpu: u32) -> io::Result<()> {
-    let set: CpuSet = std::array::from_fn(|i| u64::from(i == cpu as usize / 64) << (cpu % 64));
-    // SAFETY: The kernel reads at most as many bytes as `set` has.
-    match unsafe { libc::sched_setaffinity(thread, size_of_val(&set), set.as_ptr().cast()) } {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
-    }
-}
-
-/// Pins every thread of a process. Its later threads and children inherit that.
-pub fn pin_process(pid: u32, cpu: u32) -> io::Result<()> {
-    for entry in fs::read_dir(format!("/proc/{pid}/task"))? {
-        let thread = entry?.file_name().to_string_lossy().parse();
-        match pin_thread(thread.map_err(io::Error::other)?, cpu) {
-            Err(error) if error.raw_os_error() == Some(libc::ESRCH) => {}
-            result => result?,
-        }
-    }
-    Ok(())
 }
 
 #[cfg(test)]
@@ -174,19 +179,18 @@ mod tests {
     }
 
     #[test]
-    fn a_module_answers_to_its_names_alone() {
-        let line = b"7f00-7f80 r-xp 00003000 fe:01 12    /my libs/libz.so.1.3 (deleted)";
-        let mapping = parse_executable(line).unwrap();
-        assert_eq!(
-            (&mapping.addresses, mapping.offset),
-            (&(0x7f00..0x7f80), 0x3000)
-        );
-        for name in ["libz", "libz.so", "libz.so.1", "/my libs/libz.so.1.3"] {
-            assert!(mapping.answers_to(name.as_ref()), "{name}");
+    fn names_mean_what_they_do_to_the_command() {
+        let chosen =
+            |name: &str| Layout::read(std::process::id(), &[name.into()]).map(|it| it.chosen);
+        let getppid = libc::getppid as *const () as u64;
+        assert!(chosen("libc").unwrap()[0].contains(&getppid) && chosen("ld").is_ok());
+        assert_eq!(chosen("getppid").unwrap()[0].start, getppid);
+        assert_eq!(chosen("getppid@libc").unwrap()[0].start, getppid);
+        for name in ["", "lib", "/nowhere/libc.so.6", "getppid@ld"] {
+            assert!(
+                matches!(chosen(name), Err(Error::NoModule { .. })),
+                "{name}"
+            );
         }
-        for name in ["", "lib", "libz.s", "libzstd", "/lib/libz.so.1.3"] {
-            assert!(!mapping.answers_to(name.as_ref()), "{name}");
-        }
-        assert!(parse_executable(b"7f00-7f80 rw-p 00000000 00:00 0 ").is_none());
     }
 }

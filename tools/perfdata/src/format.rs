@@ -55,3 +55,9 @@ pub const AUX_TRUNCATED: u64 = 1;
 pub const KSYMBOL_UNREGISTER: u16 = 1;
 /// In the flags of an attribute.
 pub const SAMPLE_ID_ALL: u64 = 1 << 18;
+
+// The protection and the flags of a mapping.
+pub const READ_AND_EXECUTE: u32 = 5;
+pub const PROT_WRITE: u32 = 2;
+pub const MAP_SHARED: u32 = 1;
+pub const MAP_PRIVATE: u32 = 2;

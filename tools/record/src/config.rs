@@ -5,8 +5,6 @@
 use anyhow::Result;
 use hypertrace_device::{CpuInfo, Follow, PtCapabilities, PtConfig, PtOptions, RangeKind, Session};
 
-use crate::system::cpus::online_cpus;
-
 /// What perf uses: an MTC packet every 8 ticks of the crystal, and a PSB every 16 KiB.
 const USUAL_PERIOD: u32 = 3;
 /// The longest MTC period of the processors so far.
@@ -33,17 +31,26 @@ pub enum Timing {
     Auto,
 }
 
-/// What all the online CPUs of `session` can do.
-pub(crate) fn common_abilities(session: &Session) -> Result<CpuInfo> {
-    let online = online_cpus()?;
-    let mut cpus = session
+/// What each of the online CPUs of `session` can do.
+pub(crate) fn online_abilities(session: &Session) -> Result<Vec<CpuInfo>> {
+    let is_online = |answer: &hypertrace_device::Result<_>| {
+        !answer
+            .as_ref()
+            .is_err_and(|error| error.errno() == libc::ENXIO)
+    };
+    let answers = session
         .describe()?
         .cpus
         .into_iter()
-        .filter(|cpu| online.contains(cpu));
-    let mut common = session.cpu_info(cpus.next().unwrap_or_default())?;
-    for cpu in cpus {
-        let other = session.cpu_info(cpu)?;
+        .map(|cpu| session.cpu_info(cpu));
+    Ok(answers.filter(is_online).collect::<Result<_, _>>()?)
+}
+
+/// What all the online CPUs of `session` can do.
+pub(crate) fn common_abilities(session: &Session) -> Result<CpuInfo> {
+    let mut cpus = online_abilities(session)?.into_iter();
+    let mut common = cpus.next().map_or_else(|| session.cpu_info(0), Ok)?;
+    for other in cpus {
         common.pt &= other.pt;
         common.pt_ranges = common.pt_ranges.min(other.pt_ranges);
         common.mtc_periods &= other.mtc_periods;

@@ -18,7 +18,7 @@ use hypertrace_perfdata::read::Record;
 
 use crate::sideband::{self, Entry, Recent, RecentSwitches, SideBand};
 use crate::system;
-use crate::system::perf::{self, Timebase};
+use crate::system::perf::{Reports, Timebase};
 use crate::target::Tasks;
 
 const SEND: u8 = b's';
@@ -106,10 +106,10 @@ impl Keeper {
         let band = SideBand::open(
             Timebase::new(session.info()?.tsc_khz)?,
             tasks,
-            if has_pt {
-                perf::SWITCHES | perf::KERNEL_CODE
-            } else {
-                0
+            Reports {
+                tasks: true,
+                switches: has_pt,
+                kernel_code: has_pt,
             },
         )?;
         let switches = RecentSwitches::new(session.pt_setup()?.config.buffer_size);
@@ -147,6 +147,7 @@ impl Keeper {
         while device_identity() == device {
             let files = [self.listener.as_fd()].into_iter().chain(self.band.files());
             let is_called = system::wait(files, Duration::from_secs(1))?[0];
+            self.band.watch_new_cpus()?;
             self.keep(&self.band.take(u64::MAX));
             if let Some(mut stream) = is_called
                 .then(|| trusted(self.listener.accept().ok()?.0, self.owner))

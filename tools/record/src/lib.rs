@@ -3,6 +3,9 @@
 //! Records Intel PT traces and LBR snapshots of programs and of the kernel, to perf.data files that
 //! decode later and elsewhere.
 //!
+//! This is the back half of the `hypertrace` command, and is shaped by its needs. Other programs do
+//! better with `hypertrace-device`, or with the command itself.
+//!
 //! Functions take a `note`, which they call with warnings that the user should see at once.
 //!
 //! ```

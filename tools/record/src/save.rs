@@ -10,7 +10,7 @@ use hypertrace_perfdata::read::Record;
 
 use crate::config::note_of_lag;
 use crate::keeper;
-use crate::output::{self, Output};
+use crate::output::{self, Keep, Output, Urgency};
 use crate::pt::buffers::{Buffers, Yield};
 use crate::pt::guests::GuestWatch;
 use crate::sideband::Entry;
@@ -31,10 +31,12 @@ pub fn save(
     let mut output = Output::create(
         path,
         output::header(session, Some(timebase.clock))?,
-        use_cache,
+        timebase.clock,
+        Keep::all_if(use_cache),
         note,
     )?;
 
+    output.note_ranges(&session.pt_setup()?.config.ranges);
     let was_paused = session.describe()?.state.contains(SessionState::PT_PAUSED);
     let copied = buffers.copy(&mut output);
     if !was_paused {
@@ -48,12 +50,14 @@ pub fn save(
         has_code |= matches!(entry.record(), Some(Record::Mapping(_)));
         output.side_band(entry);
     }
-    output.copy_new_code(timebase.now(), true);
+    output.copy_new_code(Urgency::Last);
 
     let (config, follow) = (session.pt_setup()?.config, session.describe()?.follow);
     let options = config.options;
     note_of_lag(&config, follow, note);
-    GuestWatch::new(Tasks::running(follow, false), options).search(note);
+    if let Some(warning) = GuestWatch::new(Tasks::running(follow, false), options).search() {
+        output.warn(warning);
+    }
     if !has_code && options.contains(PtOptions::USER) {
         note("the target has exited and its mappings were not kept, so only the packets can be decoded".into());
     }
@@ -65,7 +69,7 @@ pub fn save(
     }
     if options.contains(PtOptions::KERNEL) || !options.contains(PtOptions::USER) {
         match Kallsyms::read() {
-            Ok(symbols) => output.include_kernel(&symbols, timebase.now())?,
+            Ok(symbols) => output.include_kernel(&symbols)?,
             Err(error) => note(format!("the kernel's part will not decode: {error:#}")),
         }
     }

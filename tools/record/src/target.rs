@@ -17,7 +17,7 @@ use crate::ending::{Ending, GRACE, TICK};
 use crate::output::file::{is_read_by, is_standard_output};
 use crate::system::launch::Child;
 use crate::system::signals::Signals;
-use crate::system::{self, cpus, proc};
+use crate::system::{self, proc};
 
 /// How long a recorder sleeps at most, when there has been no news for long.
 const LONGEST_TICK: Duration = Duration::from_secs(2);
@@ -178,7 +178,8 @@ impl Subject {
             (Target::Command, Some(child)) => {
                 (tasks.follow, tasks.launched) = (Follow::Process(child.pid), true);
                 if let Some(cpus) = &scope.cpus {
-                    cpus::pin(child.pid, cpus).context("cannot pin the command to those CPUs")?;
+                    proc::cpus::pin(child.pid, cpus)
+                        .context("cannot pin the command to those CPUs")?;
                 }
             }
             (target, _) => tasks.follow = target.follow()?,

@@ -39,11 +39,14 @@ mod recording;
 mod walk;
 
 pub use code::{
-    Binary, Function, Location, Module, Search, SourceLine, Sources, Symbolizer, View, means_file,
+    Binary, Found, Function, Location, Module, Search, SourceLine, Sources, Symbolizer, View,
+    means_file, means_function, nearest_names,
 };
 pub use flow::Packet;
 pub use hypertrace_perfdata::read::Branch;
-pub use recording::{Cpu, Error, Image, Input, PacketAt, Sample, Snapshot, Thread, Trace};
+pub use recording::{
+    Cpu, Error, Image, Input, LbrOccasion, Live, Missed, PacketAt, Sample, Snapshot, Thread, Trace,
+};
 pub use walk::{
     Cause, Context, Engine, Entry, Event, Frame, Gap, Last, Options, Run, Selection, State,
 };

@@ -2,7 +2,6 @@
 
 //! `hypertrace decode`: lists packets, instructions, calls or sampled branches.
 
-mod branches;
 mod flow;
 mod listing;
 mod packets;
@@ -13,9 +12,12 @@ use std::process::ExitCode;
 
 use anyhow::Result;
 use clap::ValueEnum;
+use hypertrace_record::lbr::Snapshot;
 use hypertrace_trace::Last;
 
+use crate::branches::{self, Lead};
 use crate::reading;
+use crate::terminal::escape;
 use listing::Listing;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -42,6 +44,28 @@ pub struct Args {
     reading: reading::Args,
 }
 
+fn list_samples(listing: &mut Listing, last: Option<u64>) -> Result<()> {
+    let trace = &listing.reading.trace;
+    anyhow::ensure!(
+        trace.has_samples(),
+        "the file has no LBR samples; try --show calls"
+    );
+    for sample in listing.reading.samples(last)? {
+        listing.put(b"#");
+        listing.stamp(sample.time, sample.thread.tid);
+        write!(listing, "  sample {}: ", sample.number)?;
+        let snapshot = Snapshot::of(trace, sample);
+        writeln!(
+            listing,
+            "{}; newest first",
+            escape(&branches::heading(&snapshot.occasion))
+        )?;
+        branches::write_branches(listing, &snapshot, Lead::Columns)?;
+        listing.flush()?;
+    }
+    Ok(())
+}
+
 pub fn run(args: Args) -> Result<ExitCode> {
     let mut reading = args.reading.open()?;
     let show = args.show.unwrap_or(if reading.trace.size() > 0 {
@@ -66,7 +90,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Show::Packets => packets::list(&mut listing, args.reading.last),
         Show::Instructions => flow::list_instructions(&mut listing),
         Show::Calls => flow::list_calls(&mut listing, args.returns),
-        Show::Branches => branches::list(&mut listing, args.reading.last),
+        Show::Branches => list_samples(&mut listing, args.reading.last),
     };
     listing.flush()?;
     listed?;

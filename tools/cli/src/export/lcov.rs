@@ -8,7 +8,8 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 use std::ops::Range;
-use std::path::Path;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use foldhash::HashMap;
@@ -64,7 +65,7 @@ impl<'t> Coverage<'t> {
             // Several rows may start at an entry.
             functions.dedup_by_key(|(function, _)| function.index());
             // Otherwise a library with debug information would leave its system headers.
-            let has_source = |(_, source): &(_, SourceLine)| Path::new(&source.file).is_file();
+            let has_source = |(_, source): &(_, SourceLine)| source.path().is_file();
             if !(self.all_sources || functions.is_empty() || functions.iter().any(has_source)) {
                 self.left_out.push(module.name());
                 return Rows::new();
@@ -126,6 +127,14 @@ impl<'t> Coverage<'t> {
     }
 }
 
+fn real_path(file: &str) -> PathBuf {
+    SourceLine {
+        file: file.into(),
+        line: 1,
+    }
+    .path()
+}
+
 /// The coverage of one source file.
 #[derive(Default)]
 struct Record<'t> {
@@ -136,7 +145,12 @@ struct Record<'t> {
 
 impl Record<'_> {
     fn write(&self, path: &str, out: &mut impl Write) -> io::Result<()> {
-        writeln!(out, "TN:\nSF:{}", terminal::escape(path))?;
+        out.write_all(b"TN:\nSF:")?;
+        for chunk in real_path(path).as_os_str().as_bytes().utf8_chunks() {
+            out.write_all(terminal::escape(chunk.valid()).as_bytes())?;
+            out.write_all(chunk.invalid())?;
+        }
+        writeln!(out)?;
         // A comma would end the name.
         let name = |symbol| terminal::escape(symbol).replace(',', "_");
         for (symbol, (line, _)) in &self.functions {
@@ -208,7 +222,7 @@ pub fn write(
     left_out.extend(
         records
             .keys()
-            .filter(|path| !all_sources && !Path::new(path).is_file()),
+            .filter(|path| !all_sources && !real_path(path).is_file()),
     );
     records.retain(|path, _| !left_out.contains(path));
     if !left_out.is_empty() {

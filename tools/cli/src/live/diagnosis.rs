@@ -57,9 +57,9 @@ fn unfit_kernel(release: &str, config: Option<&str>) -> Option<String> {
 }
 
 fn running_kernel_is_unfit() -> Option<String> {
-    let release = fs::read_to_string("/proc/sys/kernel/osrelease").ok()?;
-    let config = fs::read_to_string(format!("/boot/config-{}", release.trim())).ok();
-    unfit_kernel(release.trim(), config.as_deref())
+    let release = hypertrace_proc::sysctl("kernel/osrelease")?;
+    let config = fs::read_to_string(format!("/boot/config-{release}")).ok();
+    unfit_kernel(&release, config.as_deref())
 }
 
 pub fn lacks_module(error: &hypertrace_device::Error) -> bool {
@@ -168,9 +168,7 @@ pub fn missing_features(features: Features) -> Vec<Problem> {
 /// Debian's level 3 refuses perf events to all but CAP_SYS_ADMIN, and recording needs them.
 pub fn paranoid() -> Option<Problem> {
     const CAP_SYS_ADMIN: u32 = 21;
-    let level: i32 = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid")
-        .ok()?
-        .trim()
+    let level: i32 = hypertrace_proc::sysctl("kernel/perf_event_paranoid")?
         .parse()
         .ok()?;
     let status = fs::read_to_string("/proc/self/status").ok()?;

@@ -93,7 +93,7 @@ fn processor() -> String {
 }
 
 fn kernel() -> String {
-    first_line("/proc/sys/kernel/osrelease", "")
+    hypertrace_proc::sysctl("kernel/osrelease").unwrap_or_default()
 }
 
 /// Whether perf or another driver has the PT of `cpu`. Only an attempt to claim it can tell.

@@ -9,12 +9,15 @@ use std::process::ExitCode;
 use anyhow::{Result, bail, ensure};
 use hypertrace_device::{Cpu, Follow, LbrCause, LbrSnapshot, Session, SessionState};
 use hypertrace_record::{Keeper, Place, lbr};
+use hypertrace_trace::Trace;
 
 use super::lbr_filter::{FilterArgs, describe};
 use super::options::ScopeArgs;
 use super::perf_line::{PerfLine, offering};
 use super::session::{EnableArgs, SessionArg, report, report_enabled};
-use super::{branches, exit_code, note};
+use super::{exit_code, note};
+use crate::branches;
+use crate::reading::SearchArgs;
 
 const LBR: SessionState = SessionState::LBR;
 
@@ -61,6 +64,8 @@ pub enum Command {
         /// Take no new snapshot of a followed task
         #[arg(long)]
         saved: bool,
+        #[command(flatten)]
+        search: SearchArgs,
         #[command(flatten)]
         show: ShowArgs,
     },
@@ -213,13 +218,15 @@ fn show(session: &Session, cpu: Cpu, format: &FormatArgs) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn show_file(file: &std::path::Path, json: bool) -> Result<ExitCode> {
-    let mut has_any = false;
-    lbr::read(file, &note, &mut |snapshot| {
-        has_any = true;
-        branches::print(snapshot, json)
-    })?;
-    ensure!(has_any, "{} holds no branch records", file.display());
+fn show_file(file: &std::path::Path, search: &SearchArgs, json: bool) -> Result<ExitCode> {
+    let trace = Trace::open_with(file, &search.input()?)?;
+    lbr::in_order_of_time(&trace).try_for_each(|snapshot| branches::print(&snapshot, json))?;
+    trace.warnings().into_iter().for_each(note);
+    ensure!(
+        trace.has_samples(),
+        "{} holds no branch records",
+        file.display()
+    );
     Ok(ExitCode::SUCCESS)
 }
 
@@ -279,13 +286,19 @@ pub fn run(command: Command) -> Result<ExitCode> {
         Command::Dump {
             file: Some(file),
             show,
+            search,
             ..
-        } => return show_file(&file, show.format.json),
+        } => return show_file(&file, &search, show.format.json),
         Command::Dump {
             file: None,
             saved,
             show: args,
+            search,
         } => {
+            ensure!(
+                search == SearchArgs::default(),
+                "--symfs and --debug-dir go with a file"
+            );
             let (session, cpu) = args.cpu.open()?;
             let described = session.describe()?;
             if !saved && described.state.contains(LBR) && described.follow != Follow::Everything {

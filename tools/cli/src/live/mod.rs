@@ -2,7 +2,6 @@
 
 //! The commands that use the module.
 
-mod branches;
 pub mod crash;
 mod diagnosis;
 pub mod info;
@@ -21,7 +20,7 @@ use std::process::{ExitCode, ExitStatus};
 use anyhow::{Result, anyhow};
 use hypertrace_record::LaunchError;
 
-use crate::terminal;
+use crate::terminal::{self, count};
 
 const DEFAULT_OUTPUT: &str = "hypertrace.data";
 
@@ -46,14 +45,6 @@ fn cpu_list(cpus: &[u32]) -> String {
         .map(run)
         .collect::<Vec<_>>()
         .join(",")
-}
-
-/// `1 thing` or `2 things`.
-fn count(number: impl Into<u64>, thing: &str) -> String {
-    match number.into() {
-        1 => format!("1 {thing}"),
-        number => format!("{number} {thing}s"),
-    }
 }
 
 /// Adds the cause and the way out to the errors of a machine that cannot trace.

@@ -135,6 +135,9 @@ fn describe(options: &Options, summary: &Summary) -> String {
     if summary.snapshots > 0 {
         text += &format!(", {}", count(summary.snapshots, "snapshot"));
     }
+    if summary.missed_hits > 0 {
+        text += &format!(", {} missed", count(summary.missed_hits, "hit"));
+    }
     if summary.trace.stopped {
         text += ", ended by --stop";
     }
@@ -158,6 +161,12 @@ fn warn_of_losses(summary: &Summary) {
             "trace was lost {}, as a buffer filled up; use a larger --buffer",
             count(losses, "time")
         )),
+    }
+    if summary.missed_hits > 0 {
+        let hits = count(summary.missed_hits, "hit");
+        terminal::warn(format!(
+            "the trigger missed {hits}, which came while a snapshot was being taken"
+        ));
     }
     if summary.trace.errors > 0 {
         terminal::warn(format!(

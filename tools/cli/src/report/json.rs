@@ -91,6 +91,7 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
         "gaps": profile.gap_count(),
         "gap_causes": Value::from_iter(gaps),
         "snapshots": Value::from_iter(snapshots),
+        "missed_hits": reading.trace.missed().iter().fold(0u64, |sum, missed| sum.saturating_add(missed.count)),
         "trace_bytes": reading.trace.size(),
         "start_time_ns": reading.start,
         "warnings": reading.trace.warnings(),

@@ -4,23 +4,25 @@
 
 use std::collections::HashMap;
 
+use perf_event_open_sys::bindings as sys;
+
 use super::cursor::Cursor;
 use crate::format::SAMPLE_ID_ALL;
 
 // Bits of `perf_event_attr.sample_type`.
-const IP: u64 = 1 << 0;
-const TID: u64 = 1 << 1;
-const TIME: u64 = 1 << 2;
-const ADDR: u64 = 1 << 3;
-const READ: u64 = 1 << 4;
-const CALLCHAIN: u64 = 1 << 5;
-const ID: u64 = 1 << 6;
-const CPU: u64 = 1 << 7;
-const PERIOD: u64 = 1 << 8;
-const STREAM_ID: u64 = 1 << 9;
-const RAW: u64 = 1 << 10;
-const BRANCH_STACK: u64 = 1 << 11;
-const IDENTIFIER: u64 = 1 << 16;
+const IP: u64 = sys::PERF_SAMPLE_IP as u64;
+const TID: u64 = sys::PERF_SAMPLE_TID as u64;
+const TIME: u64 = sys::PERF_SAMPLE_TIME as u64;
+const ADDR: u64 = sys::PERF_SAMPLE_ADDR as u64;
+const READ: u64 = sys::PERF_SAMPLE_READ as u64;
+const CALLCHAIN: u64 = sys::PERF_SAMPLE_CALLCHAIN as u64;
+const ID: u64 = sys::PERF_SAMPLE_ID as u64;
+const CPU: u64 = sys::PERF_SAMPLE_CPU as u64;
+const PERIOD: u64 = sys::PERF_SAMPLE_PERIOD as u64;
+const STREAM_ID: u64 = sys::PERF_SAMPLE_STREAM_ID as u64;
+const RAW: u64 = sys::PERF_SAMPLE_RAW as u64;
+const BRANCH_STACK: u64 = sys::PERF_SAMPLE_BRANCH_STACK as u64;
+const IDENTIFIER: u64 = sys::PERF_SAMPLE_IDENTIFIER as u64;
 
 /// The fields that end every record but a sample, in order.
 const TRAILER: [u64; 6] = [TID, TIME, ID, STREAM_ID, CPU, IDENTIFIER];
@@ -28,11 +30,12 @@ const TRAILER: [u64; 6] = [TID, TIME, ID, STREAM_ID, CPU, IDENTIFIER];
 const SAMPLE_HEAD: [u64; 9] = [IDENTIFIER, IP, TID, TIME, ADDR, ID, STREAM_ID, CPU, PERIOD];
 
 // Bits of `perf_event_attr.read_format`.
-const READ_TIMES: u64 = 0b11;
-const READ_ID_AND_LOST: u64 = 0b10100;
-const READ_GROUP: u64 = 1 << 3;
+const READ_TIMES: u64 =
+    (sys::PERF_FORMAT_TOTAL_TIME_ENABLED | sys::PERF_FORMAT_TOTAL_TIME_RUNNING) as u64;
+const READ_ID_AND_LOST: u64 = (sys::PERF_FORMAT_ID | sys::PERF_FORMAT_LOST) as u64;
+const READ_GROUP: u64 = sys::PERF_FORMAT_GROUP as u64;
 
-const BRANCH_HW_INDEX: u64 = 1 << 17;
+const BRANCH_HW_INDEX: u64 = sys::PERF_SAMPLE_BRANCH_HW_INDEX as u64;
 const BRANCH_SIZE: usize = 24;
 
 /// Who caused a record, where and when, as far as the file says.
@@ -98,13 +101,14 @@ impl Branch {
 }
 
 impl<'a> Sample<'a> {
-    /// The branches, newest first, without those that AMD's processors only ran speculatively.
+    /// The branches, newest first, without empty slots and those that AMD's processors only ran
+    /// speculatively.
     pub fn branches(&self) -> impl Iterator<Item = Branch> + use<'a> {
         const WRONG_PATH: u64 = 1;
         self.branches.chunks_exact(BRANCH_SIZE).filter_map(|entry| {
             let mut entry = Cursor::new(entry);
             let (from, to, flags) = (entry.u64()?, entry.u64()?, entry.u64()?);
-            (flags >> 24 & 3 != WRONG_PATH).then_some(Branch {
+            (flags >> 24 & 3 != WRONG_PATH && (from, to) != (0, 0)).then_some(Branch {
                 from,
                 to,
                 mispredicted: (flags & 0b11 != 0).then_some(flags & 1 != 0),

@@ -17,6 +17,7 @@
 //! # Ok::<(), hypertrace_perfdata::read::Error>(())
 //! ```
 
+mod compressed;
 mod cursor;
 mod event;
 mod record;
@@ -25,10 +26,11 @@ use std::collections::VecDeque;
 use std::ops::Range;
 
 use crate::format::*;
+pub use compressed::unpack;
 use cursor::Cursor;
 use event::Events;
 pub use event::{Branch, Origin, Sample};
-pub use record::{Mapping, PtInfo, Record, TracePiece};
+pub use record::{Access, Mapping, PtInfo, Record, TracePiece};
 
 const RECORD_HEADER_SIZE: usize = 8;
 
@@ -45,8 +47,8 @@ pub enum Error {
     /// A header or a record at this position makes no sense.
     #[error("the file is corrupt at byte {0}")]
     Corrupt(usize),
-    /// The records are inside zstd frames.
-    #[error("the file was made by `perf record -z`; unpack it with `perf inject -i FILE -o OUT`")]
+    /// The records are inside zstd frames, as `perf record -z` writes them: see [`unpack`].
+    #[error("the file's records are compressed")]
     Compressed,
 }
 
@@ -60,6 +62,8 @@ pub struct Reader<'a> {
     unread: Range<usize>,
     events: Events,
     queued: VecDeque<Result<Record<'a>, Error>>,
+    /// What the compressed records hold, which is read after the others.
+    unpacked: Option<&'a [u8]>,
 }
 
 /// Reads the offset and size that describe a part of the file.
@@ -77,6 +81,7 @@ impl<'a> Reader<'a> {
             unread: PIPE_HEADER_SIZE as usize..bytes.len(),
             events: Events::default(),
             queued: VecDeque::new(),
+            unpacked: None,
         };
         if header.u64().ok_or(Error::CutShort(bytes.len()))? != PIPE_HEADER_SIZE {
             reader.read_file_header(header)?;
@@ -124,6 +129,14 @@ impl<'a> Reader<'a> {
                 .extend(record::feature(feature, content).into_iter().map(Ok));
         }
         Some(())
+    }
+
+    /// Reads the records that [`unpack`] gave too, after those that were not compressed.
+    pub fn with_unpacked(self, unpacked: &'a [u8]) -> Self {
+        Self {
+            unpacked: Some(unpacked),
+            ..self
+        }
     }
 
     /// The `config` of the event that uses the given PMU, among those read so far.
@@ -198,7 +211,7 @@ impl<'a> Reader<'a> {
                 let records = record::feature(cursor.u64()?, cursor.rest());
                 self.queued.extend(records.into_iter().map(Ok));
             }
-            COMPRESSED | COMPRESSED2 => self.give_up(Error::Compressed),
+            COMPRESSED | COMPRESSED2 if self.unpacked.is_none() => self.give_up(Error::Compressed),
             ..HEADER_ATTR => {
                 let origin = self.events.origin(body).unwrap_or_default();
                 return Some(Some((origin, Record::parse(kind, misc, body)?)));
@@ -218,7 +231,9 @@ impl<'a> Iterator for Reader<'a> {
                 return Some(queued.map(|record| (Origin::default(), record)));
             }
             if self.unread.is_empty() {
-                return None;
+                self.bytes = self.unpacked.take()?;
+                self.unread = 0..self.bytes.len();
+                continue;
             }
             if let Some(entry) = self.read_record() {
                 return Some(Ok(entry));

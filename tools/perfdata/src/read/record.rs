@@ -53,6 +53,8 @@ pub enum Record<'a> {
         size: u32,
         name: &'a [u8],
     },
+    /// The kernel freed such code.
+    KernelSymbolGone { address: u64, size: u32 },
     /// The kernel changed its own code.
     TextPoke {
         address: u64,
@@ -85,6 +87,19 @@ pub struct Mapping<'a> {
     pub path: &'a [u8],
     /// The file's build id, or nothing.
     pub build_id: &'a [u8],
+    /// The file's device, inode and generation, which a record has in place of a build id, or zeros.
+    pub inode: [u64; 3],
+    /// How else than by executing it can be used.
+    pub access: Access,
+}
+
+/// What lets the code of a mapping change without a further record.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Access {
+    /// The process can write to it.
+    pub is_writable: bool,
+    /// Writes to another mapping show in it.
+    pub is_shared: bool,
 }
 
 /// A piece of the byte stream that one trace buffer produced.
@@ -178,7 +193,15 @@ impl<'a> Record<'a> {
                     }
                     _ => &[],
                 };
+                let mut identity = Cursor::new(identity);
+                let inode = [(); 3].map(|()| identity.u64().unwrap_or(0));
+                let [protection, flags] = [(); 2].map(|()| identity.u32().unwrap_or(0));
                 Self::Mapping(Mapping {
+                    inode: if build_id.is_empty() { inode } else { [0; 3] },
+                    access: Access {
+                        is_writable: protection & PROT_WRITE != 0,
+                        is_shared: flags & MAP_SHARED != 0,
+                    },
                     pid,
                     start,
                     size,
@@ -219,7 +242,9 @@ impl<'a> Record<'a> {
             },
             LOST => Self::RecordsLost(body.take(8).and(body.u64())?),
             KSYMBOL => match (body.u64()?, body.u32()?, body.u16()?, body.u16()?) {
-                (.., flags) if flags & KSYMBOL_UNREGISTER != 0 => other,
+                (address, size, _, flags) if flags & KSYMBOL_UNREGISTER != 0 => {
+                    Self::KernelSymbolGone { address, size }
+                }
                 (address, size, ..) => Self::KernelSymbol {
                     address,
                     size,

@@ -2,6 +2,10 @@
 
 //! What a file says about the machine and the events.
 
+use std::mem::offset_of;
+
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr};
+
 use super::records::{
     LBR_EVENT, PT_EVENT, Records, SAMPLE_TYPE, SIDE_BAND_EVENT, pair, string, words,
 };
@@ -10,18 +14,8 @@ use crate::format::*;
 pub(super) const ATTRIBUTE_SIZE: u32 = 128;
 /// Any number above the fixed ones will do for the PT PMU.
 const PT_PMU: u32 = 8;
-const SOFTWARE_PMU: u32 = 1;
-const DUMMY: u64 = 9;
-
-const SAMPLE_IP: u64 = 1;
-const SAMPLE_BRANCH_STACK: u64 = 1 << 11;
-const BRANCH_ANY_WITH_TYPE: u64 = 1 << 3 | 1 << 16;
-
-const EXCLUDE_USER: u64 = 1 << 4;
-const EXCLUDE_KERNEL: u64 = 1 << 5;
-/// mmap, comm, task, mmap2, comm_exec, context_switch, ksymbol, text_poke and build_id.
-const SIDE_BAND: u64 =
-    1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24 | 1 << 26 | 1 << 29 | 1 << 33 | 1 << 34;
+/// The room for the text of the address filters, which is only known later.
+pub(super) const FILTER_SIZE: usize = 8 << 10;
 
 // Bits of IA32_RTIT_CTL. perf's `config` has those that it lets users choose in the same places.
 const CONTROL_CYC: u64 = 1 << 1;
@@ -81,6 +75,8 @@ pub struct PtHeader {
     pub nominal_ratio: u32,
     /// Whether each piece of trace is a copy of a ring.
     pub ring: bool,
+    /// Whether [`Writer::set_filter`](super::Writer::set_filter) will describe address filters.
+    pub is_filtered: bool,
 }
 
 /// What is known as a file is begun.
@@ -101,21 +97,33 @@ pub struct Header {
     pub build_ids: Vec<(String, Vec<u8>)>,
 }
 
-/// A `perf_event_attr`.
-fn attribute(pmu: u32, config: u64, sample_type: u64, flags: u64) -> Vec<u8> {
+/// Asks for the records that tell of tasks and their code.
+pub fn request_tasks(event: &mut perf_event_attr) {
+    event.set_mmap(1);
+    event.set_mmap2(1);
+    event.set_build_id(1);
+    event.set_comm(1);
+    event.set_comm_exec(1);
+    event.set_task(1);
+}
+
+/// The first bytes of a `perf_event_attr`, after `fill` has had its say.
+fn attribute(pmu: u32, config: u64, fill: impl FnOnce(&mut perf_event_attr)) -> Vec<u8> {
+    let mut event = perf_event_attr::default();
+    event.sample_type = u64::from(sys::PERF_SAMPLE_IP) | SAMPLE_TYPE;
+    event.set_sample_id_all(1);
+    fill(&mut event);
     let mut fields = [0; ATTRIBUTE_SIZE as usize / 8];
-    let (period, sample_type) = (1, SAMPLE_IP | SAMPLE_TYPE | sample_type);
+    let (period, flags) = (1, event._bitfield_1.get(0, 64));
     fields[..6].copy_from_slice(&[
         pair(pmu, ATTRIBUTE_SIZE),
         config,
         period,
-        sample_type,
+        event.sample_type,
         0,
-        flags | SAMPLE_ID_ALL,
+        flags,
     ]);
-    if sample_type & SAMPLE_BRANCH_STACK != 0 {
-        fields[9] = BRANCH_ANY_WITH_TYPE;
-    }
+    fields[offset_of!(perf_event_attr, branch_sample_type) / 8] = event.branch_sample_type;
     words(&fields)
 }
 
@@ -129,20 +137,34 @@ impl Header {
     pub(super) fn events(&self) -> Vec<(Vec<u8>, u64, &'static str)> {
         let mut events = Vec::new();
         if let Some(PtHeader { control, .. }) = self.pt {
-            let unless = |traced, excluded| if control & traced == 0 { excluded } else { 0 };
-            let flags = unless(CONTROL_USER, EXCLUDE_USER) | unless(CONTROL_KERNEL, EXCLUDE_KERNEL);
             let config = control & CONFIG_BITS | CONFIG_PASS_THROUGH;
-            events.push((attribute(PT_PMU, config, 0, flags), PT_EVENT, "intel_pt//"));
+            let event = attribute(PT_PMU, config, |event| {
+                event.set_exclude_user((control & CONTROL_USER == 0).into());
+                event.set_exclude_kernel((control & CONTROL_KERNEL == 0).into());
+            });
+            events.push((event, PT_EVENT, "intel_pt//"));
         }
         if self.lbr {
             // perf shows no samples of a dummy event, so these pass for those of the cycle counter.
-            events.push((attribute(0, 0, SAMPLE_BRANCH_STACK, 0), LBR_EVENT, "lbr"));
+            let cycles = sys::PERF_COUNT_HW_CPU_CYCLES.into();
+            let event = attribute(sys::PERF_TYPE_HARDWARE, cycles, |event| {
+                event.sample_type |= u64::from(sys::PERF_SAMPLE_BRANCH_STACK);
+                event.branch_sample_type =
+                    (sys::PERF_SAMPLE_BRANCH_ANY | sys::PERF_SAMPLE_BRANCH_TYPE_SAVE).into();
+            });
+            events.push((event, LBR_EVENT, "lbr"));
         }
-        events.push((
-            attribute(SOFTWARE_PMU, DUMMY, 0, SIDE_BAND),
-            SIDE_BAND_EVENT,
-            "dummy",
-        ));
+        let event = attribute(
+            sys::PERF_TYPE_SOFTWARE,
+            sys::PERF_COUNT_SW_DUMMY.into(),
+            |event| {
+                request_tasks(event);
+                event.set_context_switch(1);
+                event.set_ksymbol(1);
+                event.set_text_poke(1);
+            },
+        );
+        events.push((event, SIDE_BAND_EVENT, "dummy"));
         events
     }
 
@@ -167,7 +189,7 @@ impl Header {
     }
 
     /// The sections that end a file, in the order of their numbers.
-    pub(super) fn features(&self) -> Vec<(u64, Vec<u8>)> {
+    pub(super) fn features(&self, binaries: &Records) -> Vec<(u64, Vec<u8>)> {
         let events = self.events();
         let mut names = words(&[pair(events.len() as u32, ATTRIBUTE_SIZE)]);
         for (attribute, id, name) in events {
@@ -182,7 +204,10 @@ impl Header {
             );
         }
         let mut features = vec![
-            (FEATURE_BUILD_ID, self.build_id_records().0),
+            (
+                FEATURE_BUILD_ID,
+                [&self.build_id_records().0[..], &binaries.0].concat(),
+            ),
             (FEATURE_ARCH, sized_string("x86_64")),
             (
                 FEATURE_CPU_COUNT,
@@ -207,8 +232,16 @@ impl Header {
         ] {
             records.push(HEADER_FEATURE, 0, &[&words(&[feature]), &content, &[0; 4]]);
         }
+        records
+    }
+
+    /// How PT was set up, in a record whose size does not depend on `filter`.
+    pub(super) fn pt_record(&self, filter: &[u8]) -> Records {
+        let mut records = Records::default();
         if let Some(pt) = self.pt {
-            let (per_task_switches, per_cpu_buffers, no_filter) = (2, 1, 0);
+            let (per_task_switches, per_cpu_buffers) = (2, 1);
+            let mut text = filter.to_vec();
+            text.resize(if pt.is_filtered { FILTER_SIZE } else { 0 }, 0);
             let info = [
                 AUXTRACE_INTEL_PT.into(),
                 PT_PMU.into(),
@@ -227,9 +260,9 @@ impl Header {
                 pt.tsc_per_crystal.1.into(),
                 CONTROL_CYC,
                 pt.nominal_ratio.into(),
-                no_filter,
+                filter.len() as u64,
             ];
-            records.push(AUXTRACE_INFO, 0, &[&words(&info)]);
+            records.push(AUXTRACE_INFO, 0, &[&words(&info), &text]);
         }
         records
     }

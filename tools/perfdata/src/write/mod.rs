@@ -31,8 +31,8 @@ use std::io::{self, IoSlice, Write};
 use std::os::unix::fs::FileExt;
 
 use crate::format::*;
-use header::ATTRIBUTE_SIZE;
-pub use header::{Clock, Header, PtHeader};
+use header::{ATTRIBUTE_SIZE, FILTER_SIZE};
+pub use header::{Clock, Header, PtHeader, request_tasks};
 pub use records::{Records, SAMPLE_TYPE, Stamp};
 use records::{pair, words};
 
@@ -47,6 +47,12 @@ pub struct Writer<W = File> {
     header: Header,
     is_pipe: bool,
     size: u64,
+    /// Where the record is that describes PT.
+    pt_position: u64,
+    /// In a pipe, what must wait behind that record until the filters are known.
+    waiting: Option<Records>,
+    /// The build ids for the end of the file.
+    binaries: Records,
 }
 
 /// What precedes the records in the file form: the header, the events' ids, their attributes.
@@ -101,14 +107,61 @@ impl<W: Write + Borrow<File>> Writer<W> {
             start.0 = preamble(&header, 0, 0);
         }
         start.0.extend(header.first_records().0);
+        let pt_position = start.0.len() as u64;
+        let waits = is_pipe && header.pt.is_some_and(|pt| pt.is_filtered);
+        if !waits {
+            start.0.extend(header.pt_record(b"").0);
+        }
         let mut writer = Self {
+            pt_position,
+            waiting: None,
+            binaries: Records::default(),
             file,
             header,
             is_pipe,
             size: 0,
         };
         writer.write(&mut start)?;
+        writer.waiting = waits.then(Records::default);
         Ok(writer)
+    }
+
+    /// Describes the address filters in the syntax of `perf record --filter`, which perf needs to
+    /// follow a branch out of them. A pipe takes only the first description, and none after trace
+    /// data. One of 8 KiB or more is left out.
+    pub fn set_filter(&mut self, filter: &[u8]) -> io::Result<()> {
+        if !self.header.pt.is_some_and(|pt| pt.is_filtered) {
+            return Ok(());
+        }
+        let fits = filter.len() + 16 < FILTER_SIZE;
+        let record = self.header.pt_record(if fits { filter } else { b"" });
+        match self.waiting.take() {
+            Some(waiting) => self.write_parts([&record.0, &waiting.0]),
+            None if self.is_pipe => Ok(()),
+            None => (self.file.borrow()).write_all_at(&record.0, self.pt_position),
+        }
+    }
+
+    /// The file, which may be replaced by one with the same contents and position.
+    pub fn file_mut(&mut self) -> &mut W {
+        &mut self.file
+    }
+
+    /// Lists a binary at the end of the file, where `perf buildid-list` looks.
+    pub fn list_binary(&mut self, path: &[u8], build_id: &[u8]) {
+        self.binaries.build_id(path, build_id);
+    }
+
+    /// Whether it is a pipe's, and holds its records back until [`Self::set_filter`].
+    pub fn awaits_filter(&self) -> bool {
+        self.waiting.is_some()
+    }
+
+    fn stop_waiting(&mut self) -> io::Result<()> {
+        match self.awaits_filter() {
+            true => self.set_filter(b""),
+            false => Ok(()),
+        }
     }
 
     fn write_parts<const N: usize>(&mut self, parts: [&[u8]; N]) -> io::Result<()> {
@@ -131,7 +184,10 @@ impl<W: Write + Borrow<File>> Writer<W> {
 
     /// Writes `records` and empties them.
     pub fn write(&mut self, records: &mut Records) -> io::Result<()> {
-        self.write_parts([&records.0])?;
+        match &mut self.waiting {
+            Some(waiting) => waiting.0.extend(&records.0),
+            None => self.write_parts([&records.0])?,
+        }
         records.0.clear();
         Ok(())
     }
@@ -145,6 +201,7 @@ impl<W: Write + Borrow<File>> Writer<W> {
         tsc: u64,
         bytes: [&[u8]; 2],
     ) -> io::Result<()> {
+        self.stop_waiting()?;
         let size = bytes[0].len() + bytes[1].len();
         let padded = size.next_multiple_of(8);
         let mut record = Records::default();
@@ -170,11 +227,12 @@ impl<W: Write + Borrow<File>> Writer<W> {
 
     /// Completes the file, and gives its size.
     pub fn finish(mut self) -> io::Result<u64> {
+        self.stop_waiting()?;
         if self.is_pipe {
             return self.file.flush().map(|()| self.size);
         }
         let data_end = self.size;
-        let features = self.header.features();
+        let features = self.header.features(&self.binaries);
         let (mut bits, mut table, mut contents) = (0, Vec::new(), Vec::new());
         let first = self.size + 16 * features.len() as u64;
         for (feature, content) in features {

@@ -2,12 +2,11 @@
 
 //! Encodes records.
 
-use crate::extra::{Extra, MAX_PAYLOAD};
-use crate::format::*;
-use crate::read::Branch;
+use perf_event_open_sys::bindings as sys;
 
-const READ_AND_EXECUTE: u64 = 5;
-const MAP_PRIVATE: u64 = 2;
+use crate::extra::{Content, Extra, MAX_PAYLOAD};
+use crate::format::*;
+use crate::read::{Access, Branch};
 
 // The ids by which records name their events.
 pub(super) const PT_EVENT: u64 = 1;
@@ -16,7 +15,10 @@ pub(super) const SIDE_BAND_EVENT: u64 = 3;
 
 /// The `sample_type` of a kernel event whose records [`Records::forward`] takes: thread, time,
 /// CPU and identifier.
-pub const SAMPLE_TYPE: u64 = 1 << 1 | 1 << 2 | 1 << 7 | 1 << 16;
+pub const SAMPLE_TYPE: u64 = (sys::PERF_SAMPLE_TID
+    | sys::PERF_SAMPLE_TIME
+    | sys::PERF_SAMPLE_CPU
+    | sys::PERF_SAMPLE_IDENTIFIER) as u64;
 
 /// Who caused a record, where and when. Time 0 is for the state before the recording.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -110,10 +112,29 @@ impl Records {
         path: &[u8],
         build_id: &[u8],
     ) {
+        self.mapping_with(stamp, range, offset, path, build_id, Access::default());
+    }
+
+    /// The same for a mapping that may be writable or shared.
+    pub fn mapping_with(
+        &mut self,
+        stamp: Stamp,
+        range: std::ops::Range<u64>,
+        offset: u64,
+        path: &[u8],
+        build_id: &[u8],
+        access: Access,
+    ) {
         let place = words(&[stamp.task(), range.start, range.end - range.start, offset]);
         let (id, size) = fixed_build_id(build_id);
         let misc = MISC_USER | if size == 0 { 0 } else { MISC_MMAP_BUILD_ID };
-        let access = words(&[READ_AND_EXECUTE | MAP_PRIVATE << 32]);
+        let protection = READ_AND_EXECUTE | if access.is_writable { PROT_WRITE } else { 0 };
+        let flags = if access.is_shared {
+            MAP_SHARED
+        } else {
+            MAP_PRIVATE
+        };
+        let access = words(&[pair(protection, flags)]);
         self.push_stamped(
             MMAP2,
             misc,
@@ -219,6 +240,10 @@ impl Records {
             let (kind, body) = piece.encode();
             self.push(kind, 0, &[&body]);
         };
+        let pieces = |address: u64, bytes| {
+            let addresses = (0..).map(move |index| address + index * MAX_PAYLOAD as u64);
+            addresses.zip(<[u8]>::chunks(bytes, MAX_PAYLOAD))
+        };
         match extra {
             Extra::Code {
                 pid,
@@ -226,8 +251,7 @@ impl Records {
                 time,
                 bytes,
             } => {
-                for (index, bytes) in bytes.chunks(MAX_PAYLOAD).enumerate() {
-                    let address = address + (index * MAX_PAYLOAD) as u64;
+                for (address, bytes) in pieces(address, bytes) {
                     push(Extra::Code {
                         pid,
                         address,
@@ -236,16 +260,39 @@ impl Records {
                     });
                 }
             }
-            Extra::Symbols { pid, mut text } => {
-                while !text.is_empty() {
-                    let most = &text[..text.len().min(MAX_PAYLOAD)];
-                    let newline = most.iter().rposition(|&byte| byte == b'\n');
-                    let (lines, rest) = text.split_at(newline.map_or(most.len(), |at| at + 1));
-                    push(Extra::Symbols { pid, text: lines });
-                    text = rest;
+            Extra::Version {
+                pid,
+                address,
+                since,
+                content: Content::Bytes(bytes),
+            } => {
+                for (address, bytes) in pieces(address, bytes) {
+                    let content = Content::Bytes(bytes);
+                    push(Extra::Version {
+                        pid,
+                        address,
+                        since,
+                        content,
+                    });
                 }
+            }
+            Extra::Symbols { pid, text } => {
+                whole_lines(text).for_each(|text| push(Extra::Symbols { pid, text }))
+            }
+            Extra::NewSymbols { pid, since, text } => {
+                whole_lines(text).for_each(|text| push(Extra::NewSymbols { pid, since, text }))
             }
             _ => push(extra),
         }
     }
+}
+
+/// Cuts `text` between lines, into pieces that fit a record.
+fn whole_lines(mut text: &[u8]) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let most = &text[..text.len().min(MAX_PAYLOAD)];
+        let newline = most.iter().rposition(|&byte| byte == b'\n');
+        let lines = text.split_off(..newline.map_or(most.len(), |at| at + 1));
+        lines.filter(|lines| !lines.is_empty())
+    })
 }

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD as BASE64;
 use hypertrace_device::{Branch, Session};
 
-const MARK: &str = "hypertrace_rs: crash ";
+pub const MARK: &str = "hypertrace_rs: crash ";
 
 /// The `KEY=VALUE` words of a line.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -27,6 +27,41 @@ impl<'l> Fields<'l> {
             .try_into()
             .ok()
     }
+
+    /// The trace in a `data` line.
+    fn data(self) -> Option<Vec<u8>> {
+        let is_field = |word: &&str| word.trim_end_matches('=').contains('=');
+        let mut words = self.0.split_whitespace().filter(|word| !is_field(word));
+        let bytes = BASE64.decode(words.next()?).ok()?;
+        (bytes.len() <= LINE_BYTES && words.next().is_none()).then_some(bytes)
+    }
+}
+
+/// The bytes of trace in a line.
+const LINE_BYTES: usize = 96;
+
+/// Whether `line` is one of the recorder's, with all its fields and nothing else.
+pub fn is_whole(line: &str) -> bool {
+    let line = line.strip_prefix(MARK).unwrap_or_default();
+    let (kind, fields) = line.split_once(' ').unwrap_or((line, ""));
+    let last = match kind {
+        "end" => return fields.is_empty(),
+        "data" => return Fields(fields).data().is_some(),
+        // It must get as far as saying that a later version needs a later reader.
+        "begin"
+            if Fields(fields)
+                .number("version")
+                .is_some_and(|version: u64| version != 1) =>
+        {
+            return true;
+        }
+        "begin" => "anchor",
+        "pt" => "bytes",
+        "lbr" => "count",
+        "branch" => "type",
+        _ => return false,
+    };
+    Fields(fields).number::<u64>(last).is_some() && fields.split(' ').all(|word| word.contains('='))
 }
 
 #[derive(Debug, Default)]
@@ -55,6 +90,61 @@ impl Cpu<'_> {
         }
         pieces
     }
+
+    fn logged(&self) -> Option<u64> {
+        self.pt?.number("bytes")
+    }
+
+    fn end(&self) -> u64 {
+        self.data
+            .last_key_value()
+            .map_or(0, |(offset, bytes)| offset + bytes.len() as u64)
+    }
+
+    /// Whether the newest trace is known to be lost.
+    pub fn lacks_end(&self) -> bool {
+        self.logged().is_some_and(|logged| self.end() < logged)
+    }
+
+    fn losses(&self, number: u32) -> impl Iterator<Item = String> {
+        let size: u64 = self
+            .pieces()
+            .iter()
+            .map(|(_, bytes)| bytes.len() as u64)
+            .sum();
+        let trace = match self.logged() {
+            Some(logged) => (size < logged).then(|| {
+                format!("the log has lost {} of CPU {number}'s {logged} bytes of trace", logged - size)
+            }),
+            None => (size > 0).then(|| {
+                format!(
+                    "the log has lost the \"crash pt\" line of CPU {number}, with its task and the size of \
+                     its trace: {size} bytes are there, and at least {} are not",
+                    self.end() - size
+                )
+            }),
+        };
+        let (count, seen) = (
+            self.branches.len() as u32,
+            self.branches
+                .keys()
+                .last()
+                .map(|last| last.saturating_add(1)),
+        );
+        let branches = match (self.lbr.and_then(|lbr| lbr.number::<u32>("count")), seen) {
+            (Some(logged), _) => (count < logged).then(|| {
+                format!("the log has lost {} of CPU {number}'s {logged} branches", logged - count)
+            }),
+            (None, seen) => seen.map(|seen| {
+                format!(
+                    "the log has lost the \"crash lbr\" line of CPU {number}, with its task and the number of \
+                     its branches: {count} are there, and at least {} are not",
+                    seen - count
+                )
+            }),
+        };
+        trace.into_iter().chain(branches)
+    }
 }
 
 #[derive(Debug, Default)]
@@ -65,6 +155,18 @@ pub struct Crash<'l> {
 }
 
 impl<'l> Crash<'l> {
+    /// What the log is known to have lost.
+    pub fn losses(&self) -> Vec<String> {
+        let frame = (self.begin.is_none() || !self.has_end).then(|| {
+            "the log has lost the start or the end of the crash recorder's lines".to_owned()
+        });
+        let cpus = self
+            .cpus
+            .iter()
+            .flat_map(|(&number, cpu)| cpu.losses(number));
+        frame.into_iter().chain(cpus).collect()
+    }
+
     /// `None` for a line that is damaged or unknown, which then counts as missing.
     fn add(&mut self, kind: &str, fields: Fields<'l>) -> Option<()> {
         let number = || fields.number("cpu").filter(|&cpu: &u32| cpu < 8192);
@@ -77,10 +179,7 @@ impl<'l> Crash<'l> {
                 let offset = fields
                     .number("offset")
                     .filter(|&offset: &u64| offset < Session::MAX_CRASH_BYTES.into())?;
-                let is_field = |word: &&str| word.trim_end_matches('=').contains('=');
-                let bytes = BASE64
-                    .decode(fields.0.split_whitespace().find(|word| !is_field(word))?)
-                    .ok()?;
+                let bytes = fields.data()?;
                 let known = self
                     .cpus
                     .entry(number()?)
@@ -114,20 +213,11 @@ impl<'l> Crash<'l> {
     }
 }
 
-/// The crashes in `log`, oldest first. The lines of one may come in any order, as pstore's parts do.
+/// The crashes in the whole lines of `log`, oldest first. The lines of one may come in any order, as
+/// pstore's parts do.
 pub fn crashes(log: &str) -> Vec<Crash<'_>> {
     let mut crashes = vec![Crash::default()];
-    // Another message may have cut in before the mark.
-    for line in log
-        .split(['\n', '\r'])
-        .filter_map(|line| Some(line.rsplit_once(MARK)?.1))
-    {
-        // A console may end a line with a colour.
-        let line = line
-            .split(['\x1b', '\0'])
-            .next()
-            .unwrap_or_default()
-            .trim_end();
+    for line in log.lines().filter_map(|line| line.strip_prefix(MARK)) {
         let (kind, fields) = line.split_once(' ').unwrap_or((line, ""));
         let begun = crashes.last().and_then(|crash| crash.begin);
         if kind == "begin"
@@ -145,12 +235,22 @@ pub fn crashes(log: &str) -> Vec<Crash<'_>> {
 
 #[cfg(test)]
 mod tests {
+    use super::super::text::unwrapped;
     use super::*;
+
+    /// As a terminal of this width shows it, which may drop spaces at the ends of its rows.
+    fn wrapped(log: &str, width: usize, trims: bool) -> String {
+        let rows = log
+            .lines()
+            .flat_map(|line| line.trim_end().as_bytes().chunks(width));
+        let rows = rows.map(|row| if trims { row.trim_ascii_end() } else { row });
+        String::from_utf8(Vec::from_iter(rows).join(&b'\n')).unwrap()
+    }
 
     fn lines(trace: &[u8]) -> Vec<String> {
         let mut lines = vec![
-            "begin version=1 cause=oops cpu=a tsc=5 later=1".to_owned(),
-            "pt cpu=a bytes=0".into(),
+            "begin version=1 cause=oops cpu=a tsc=5 anchor=ff later=1".to_owned(),
+            format!("pt cpu=a bytes={:x}", trace.len()),
         ];
         for (index, piece) in trace.chunks(96).enumerate() {
             lines.push(format!(
@@ -185,10 +285,19 @@ mod tests {
                     ["\n", "\r\n", "\r\r\n", "\x1b[0m\nBUG: something else\n"][random.usize(..4)];
                 log += &format!("{before}{MARK}{line}{after}");
             }
+            if random.bool() {
+                log = wrapped(
+                    &log.replace("\x1b[31m", "").replace("\x1b[0m", ""),
+                    random.usize(40..133),
+                    random.bool(),
+                );
+            }
+            let log = unwrapped(&log);
             let [crash] = &crashes(&log)[..] else {
                 panic!("{log}")
             };
             assert_eq!(crash.cpus[&10].pieces(), [(0, trace)]);
+            assert!(!crash.losses().iter().any(|loss| loss.contains("of trace")));
             assert_eq!(crash.cpus[&10].branches[&0].cycles, Some(31));
             assert!(crash.has_end && crash.begin.unwrap().text("cause") == Some("oops"));
         }
@@ -199,11 +308,16 @@ mod tests {
         let mut lines = lines(&[7; 300]);
         lines[3].insert_str(40, "[ 3.1] eth0: up");
         lines.extend([
-            "begin cpu=1 tsc=6".into(),
+            "begin cpu=1 tsc=6 anchor=ff".into(),
             "data cpu=1 offset=0 AAAA".into(),
         ]);
         let log: String = lines.iter().map(|line| format!("{MARK}{line}\n")).collect();
+        let log = unwrapped(&log);
         let found = crashes(&log);
+        assert_eq!(
+            found[0].losses()[0],
+            "the log has lost 96 of CPU 10's 300 bytes of trace"
+        );
         assert_eq!(
             found[0].cpus[&10].pieces(),
             [(0, vec![7; 96]), (192, vec![7; 108])]

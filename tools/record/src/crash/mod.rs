@@ -6,6 +6,7 @@
 //! the address of `_printk`. The log has that address too.
 
 mod log;
+mod text;
 mod trim;
 
 use std::fs;
@@ -22,7 +23,7 @@ use hypertrace_trace::Symbolizer;
 
 use crate::lbr::Occasion;
 use crate::lbr::snapshot::{Raw, entry};
-use crate::output::{self, Output};
+use crate::output::{self, Keep, Output};
 use crate::pt::buffers::NO_TASK;
 use crate::system::kallsyms::Kallsyms;
 use crate::system::{cpus, read_file};
@@ -123,8 +124,14 @@ pub fn save_kernel(session: &Session, folder: &Path, note: &dyn Fn(String)) -> R
             .address("_printk")
             .context("/proc/kallsyms lacks _printk")?,
     );
-    let mut output = Output::create(&path, output::header(session, None)?, true, note)?;
-    output.include_kernel(&symbols, 0)?;
+    let mut output = Output::create(
+        &path,
+        output::header(session, None)?,
+        Clock::default(),
+        Keep::All,
+        note,
+    )?;
+    output.include_kernel(&symbols)?;
     output.finish()?;
     let _ = fs::remove_file(path.with_extension("data.old"));
     // The crash that it is for leaves no time to write it back.
@@ -218,10 +225,9 @@ pub fn convert(
 ) -> Result<Converted> {
     let text = logs
         .iter()
-        .map(|log| read_file(log))
+        .map(|log| text::read(log))
         .collect::<Result<Vec<_>>>()?
-        .join(&b'\n');
-    let text = String::from_utf8_lossy(&text);
+        .join("\n");
     let crashes = log::crashes(&text);
     let Some(crash) = crashes.last() else {
         bail!(
@@ -240,10 +246,6 @@ pub fn convert(
         version == 1,
         "the log is of version {version}, which takes a newer hypertrace"
     );
-    if crash.begin.is_none() || !crash.has_end {
-        note("the log has lost the start or the end of the crash recorder's lines".into());
-    }
-
     let clock = Clock::from_frequency(begin.number("tsc_khz").unwrap_or(3_000_000), 0, 0);
     let mut header = header(crash, clock);
     ensure!(
@@ -264,15 +266,13 @@ pub fn convert(
             folder.display()
         ));
     }
-    let mut output = Output::create(path, header, false, note)?;
+    let mut output = Output::create(path, header, clock, Keep::Nothing, note)?;
     output.records = records;
-    let converted = write(
-        crash,
-        clock,
-        copied.ok().filter(|_| !whole),
-        &mut output,
-        note,
-    )?;
+    crash
+        .losses()
+        .into_iter()
+        .for_each(|loss| output.warn(loss));
+    let converted = write(crash, clock, copied.ok().filter(|_| !whole), &mut output)?;
     output.finish()?;
     Ok(converted)
 }
@@ -282,7 +282,6 @@ fn write(
     clock: Clock,
     trim_by: Option<Symbolizer>,
     output: &mut Output,
-    note: &dyn Fn(String),
 ) -> Result<Converted> {
     let begin = crash.begin.unwrap_or_default();
     let cause = begin.text("cause").unwrap_or("crash");
@@ -324,13 +323,6 @@ fn write(
     for (&number, cpu) in &crash.cpus {
         let mut pieces = cpu.pieces();
         let size: u64 = pieces.iter().map(|(_, bytes)| bytes.len() as u64).sum();
-        let logged = cpu.pt.and_then(|pt| pt.number("bytes")).unwrap_or(size);
-        if size < logged {
-            note(format!(
-                "the log has lost {} of CPU {number}'s {logged} bytes of trace",
-                logged - size
-            ));
-        }
         converted.trace_bytes += size;
         if !pieces.is_empty() {
             let stamp = Stamp {
@@ -342,8 +334,9 @@ fn write(
                 .thread(stamp, format!("cpu{number}").as_bytes());
             output.records.running(stamp);
         }
-        if let (Some(kernel), Some(culprit), Some((_, last))) =
-            (&trim_by, converted.cpu, pieces.last_mut())
+        // Without its end, a trace would be cut at some earlier fault.
+        if let (Some(kernel), Some(culprit), Some((_, last)), false) =
+            (&trim_by, converted.cpu, pieces.last_mut(), cpu.lacks_end())
         {
             let ending = match cause {
                 _ if number != culprit => Ending::Bystander,

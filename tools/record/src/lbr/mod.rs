@@ -2,91 +2,110 @@
 
 //! Last branch records, with symbols and source lines.
 
-mod names;
 mod run;
 pub(crate) mod snapshot;
 
 use std::path::Path;
+use std::sync::LazyLock;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use hypertrace_device::{Follow, LbrCause, LbrConditions, LbrFilter, LbrSnapshot, Session};
+use anyhow::Result;
+use hypertrace_device::{Follow, LbrSnapshot, Session};
 use hypertrace_perfdata::extra::Extra;
-use hypertrace_perfdata::read::{Reader, Record};
-use hypertrace_perfdata::write::{Clock, Stamp};
+use hypertrace_perfdata::write::Clock;
+use hypertrace_trace::{Search, Selection, Trace};
 use rustix::time::{ClockId, clock_gettime};
 
 use crate::keeper;
 use crate::output::kernel::KERNEL_PID;
-use crate::output::{self, Output};
+use crate::output::{self, Keep, Output, Urgency};
 use crate::sideband::{self, Entry};
 use crate::system::kallsyms::{KERNEL, Kallsyms};
 use crate::system::perf::Timebase;
 use crate::target::Tasks;
-use names::Names;
 pub use run::{Options, run};
 use snapshot::Raw;
 pub use snapshot::{Branch, Occasion, Site, Snapshot};
 
-/// Names the snapshots of this machine, and writes them to a file if there is one.
+/// Writes the snapshots of this machine to a file, and names them as a reader of that file would.
 struct Live<'n> {
-    names: Names,
-    output: Option<Output<'n>>,
+    names: hypertrace_trace::Live,
+    output: Output<'n>,
     knows_kernel: bool,
-    note: &'n dyn Fn(String),
 }
 
 impl<'n> Live<'n> {
-    fn new(session: &Session, path: Option<&Path>, note: &'n dyn Fn(String)) -> Result<Self> {
-        let create = |path| Output::create(path, output::header(session, None)?, true, note);
-        let mut names = Names::default();
-        names.vdso = output::vdso();
+    fn new(
+        session: &Session,
+        path: Option<&Path>,
+        clock: Clock,
+        note: &'n dyn Fn(String),
+    ) -> Result<Self> {
+        let (header, keep) = (
+            output::header(session, None)?,
+            path.map_or(Keep::Hidden, |_| Keep::All),
+        );
+        let path = path.unwrap_or("/dev/null".as_ref());
         Ok(Self {
-            names,
-            output: path.map(create).transpose()?,
+            names: hypertrace_trace::Live::new(Search::default()),
+            output: Output::create(path, header, clock, keep, note)?,
             knows_kernel: false,
-            note,
         })
     }
 
-    fn side_band(&mut self, entry: Entry) {
-        if let Some(record) = entry.record() {
-            self.names.observe(&record);
+    fn flush(&mut self) -> Result<()> {
+        self.output.copy_new_code(Urgency::Routine);
+        // A mapping's record comes before that of its file's identity.
+        let entries = || Entry::all(self.output.records.as_bytes());
+        let is_identity =
+            |entry: &Entry| matches!(entry.extra(), Some(Extra::FileId { .. } | Extra::Vdso(_)));
+        let (first, rest) = (
+            entries().filter(is_identity),
+            entries().filter(|entry| !is_identity(entry)),
+        );
+        for entry in first.chain(rest) {
+            if let Some(record) = entry.record() {
+                self.names.add(entry.origin(), record);
+            }
         }
-        if let Some(output) = &mut self.output {
-            output.side_band(entry);
-        }
+        self.output.flush()
     }
 
     fn learn_kernel(&mut self) -> Result<()> {
-        let symbols = Kallsyms::read()?;
-        let (text, _) = symbols.select(|_| true);
-        self.names.kernel.kernel(&text);
-        if let (Some(output), Some(code)) = (&mut self.output, symbols.module(KERNEL)) {
-            output
-                .records
-                .kernel_mapping(code.clone(), code.start, "[kernel.kallsyms]_stext");
-            output.records.extra(Extra::Symbols {
-                pid: KERNEL_PID,
-                text: text.as_bytes(),
-            });
+        let (symbols, records) = (Kallsyms::read()?, &mut self.output.records);
+        if let Some(code) = symbols.module(KERNEL) {
+            records.build_id(
+                b"[kernel.kallsyms]",
+                &output::kernel::build_id().unwrap_or_default(),
+            );
+            records.kernel_mapping(code.clone(), code.start, "[kernel.kallsyms]_stext");
         }
+        let (text, _) = symbols.select(|_| true);
+        records.extra(Extra::Symbols {
+            pid: KERNEL_PID,
+            text: text.as_bytes(),
+        });
+        output::kernel::identify_modules(&symbols, records);
         Ok(())
     }
 
-    fn add(&mut self, raw: Raw) -> Snapshot {
-        if raw.has_kernel_address() && !std::mem::replace(&mut self.knows_kernel, true) {
-            self.learn_kernel()
-                .unwrap_or_else(|error| (self.note)(format!("{error:#}")));
+    fn add(&mut self, raw: Raw) -> Result<Snapshot> {
+        if raw.has_kernel_address()
+            && !std::mem::replace(&mut self.knows_kernel, true)
+            && let Err(error) = self.learn_kernel()
+        {
+            self.output.warn(format!("{error:#}"));
         }
-        if let Some(output) = &mut self.output {
-            raw.write(&mut output.records);
-        }
-        self.names.name(raw)
+        raw.write(&mut self.output.records);
+        self.flush()?;
+        let (trace, view) = self
+            .names
+            .view(raw.occasion.stamp.pid, raw.occasion.stamp.time);
+        Ok(raw.named(trace, view))
     }
 
     fn finish(self) -> Result<()> {
-        self.output.map(Output::finish).transpose().map(drop)
+        self.output.finish().map(drop)
     }
 }
 
@@ -98,12 +117,12 @@ pub fn name(
     note: &dyn Fn(String),
 ) -> Result<Vec<Snapshot>> {
     let now = Duration::try_from(clock_gettime(ClockId::Monotonic)).unwrap_or_default();
-    let mut live = Live::new(session, output, note)?;
     // Without perf events there is no side band either, whose times would have to agree.
     let tsc_khz = session.info()?.tsc_khz;
     let clock = Timebase::new(tsc_khz).map_or(Clock::from_frequency(tsc_khz, 0, 0), |timebase| {
         timebase.clock
     });
+    let mut live = Live::new(session, output, clock, note)?;
     let side_band = match session.describe()?.follow {
         Follow::Process(_) | Follow::Thread(_) => keeper::side_band(session)?,
         _ => {
@@ -125,9 +144,9 @@ pub fn name(
         while let Some(entry) =
             entries.next_if(|entry| entry.stamp().time <= raw.occasion.stamp.time)
         {
-            live.side_band(entry);
+            live.output.side_band(entry);
         }
-        named.push((index, live.add(raw)));
+        named.push((index, live.add(raw)?));
     }
     live.finish()?;
     named.sort_by_key(|&(index, _)| index);
@@ -140,86 +159,18 @@ pub fn read(
     note: &dyn Fn(String),
     show: &mut dyn FnMut(&Snapshot) -> Result<()>,
 ) -> Result<()> {
-    let bytes = crate::system::read_file(path)?;
-    let mut names = Names::default();
-    let (mut timeline, mut occasion, mut kallsyms) = (Vec::new(), None, Vec::new());
-    for entry in Reader::new(&bytes).with_context(|| path.display().to_string())? {
-        match entry {
-            Err(error) => note(format!("{}: {error}", path.display())),
-            Ok((_, Record::Other { kind, body, .. })) => match Extra::parse(kind, body) {
-                Some(Extra::Symbols {
-                    pid: KERNEL_PID,
-                    text,
-                }) => kallsyms.extend(text),
-                Some(Extra::Vdso(image)) => names.vdso = Some(image.into()),
-                Some(Extra::Lbr {
-                    cause,
-                    signal,
-                    filter,
-                    conditions,
-                    name,
-                }) => {
-                    occasion = Some(Occasion {
-                        name: String::from_utf8_lossy(name).into(),
-                        cause: LbrCause::from_raw(cause),
-                        signal: signal as i32,
-                        filter: LbrFilter::from_bits_retain(filter),
-                        conditions: LbrConditions::from_bits_retain(conditions),
-                        ..Occasion::default()
-                    });
-                }
-                _ => {}
-            },
-            Ok((origin, record @ Record::Sample(_))) => {
-                timeline.push((origin, record, occasion.take().map(Box::new)))
-            }
-            Ok((
-                origin,
-                record @ (Record::Mapping(_)
-                | Record::Fork { .. }
-                | Record::Name { .. }
-                | Record::BuildId { .. }),
-            )) => {
-                timeline.push((origin, record, None));
-            }
-            Ok(_) => {}
-        }
-    }
-    names.kernel.kernel(&String::from_utf8_lossy(&kallsyms));
-    timeline.sort_by_key(|(origin, record, _)| {
-        (origin.time, !matches!(record, Record::BuildId { .. }))
-    });
-    let mut thread_names = std::collections::HashMap::new();
-    for (origin, record, occasion) in timeline {
-        names.observe(&record);
-        match record {
-            Record::Name { tid, name, .. } => _ = thread_names.insert(tid, name),
-            Record::Sample(sample) if occasion.is_some() || sample.branches().next().is_some() => {
-                let [pid, tid, cpu] =
-                    [origin.pid, origin.tid, origin.cpu].map(|id| id.unwrap_or(u32::MAX));
-                let name =
-                    String::from_utf8_lossy(thread_names.get(&tid).copied().unwrap_or_default())
-                        .into();
-                let mut occasion = occasion.map_or(
-                    Occasion {
-                        name,
-                        ..Occasion::default()
-                    },
-                    |ours| *ours,
-                );
-                occasion.stamp = Stamp {
-                    pid,
-                    tid,
-                    cpu,
-                    time: origin.time,
-                };
-                show(&names.name(Raw {
-                    occasion,
-                    branches: sample.branches().collect(),
-                }))?;
-            }
-            _ => {}
-        }
-    }
+    let trace = Trace::open(path)?;
+    in_order_of_time(&trace).try_for_each(|snapshot| show(&snapshot))?;
+    trace.warnings().into_iter().for_each(note);
     Ok(())
+}
+
+/// The same for a file that is open.
+pub fn in_order_of_time(trace: &Trace) -> impl Iterator<Item = Snapshot> {
+    static ALL: LazyLock<Selection> = LazyLock::new(Selection::default);
+    let mut samples = Vec::from_iter(trace.all_samples(&ALL));
+    samples.sort_by_key(|sample| sample.time);
+    samples
+        .into_iter()
+        .map(|sample| Snapshot::of(trace, sample))
 }

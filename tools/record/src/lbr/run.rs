@@ -9,14 +9,12 @@ use std::process::ExitStatus;
 
 use anyhow::Result;
 use hypertrace_device::{Action, Event, EventKind, LbrCause, LbrFilter, On, Session, Trigger};
-use hypertrace_perfdata::read::Record;
 
 use super::snapshot::Raw;
 use super::{Live, Snapshot};
 use crate::place::{Hit, Placer, Purpose, Setting};
 use crate::sideband::{self, Entry, SideBand};
-use crate::system::perf::Timebase;
-use crate::system::proc;
+use crate::system::perf::{Reports, Timebase};
 use crate::target::{Step, Subject};
 use crate::{Place, Scope};
 
@@ -75,6 +73,7 @@ struct Watcher<'w> {
     hits: u32,
     has_crashed: bool,
     dropped: u64,
+    note: &'w dyn Fn(String),
     show: &'w mut dyn FnMut(&Snapshot) -> Result<()>,
 }
 
@@ -86,11 +85,7 @@ pub fn run(
     show: &mut dyn FnMut(&Snapshot) -> Result<()>,
 ) -> Result<Option<ExitStatus>> {
     let session = Session::open()?;
-    let scope = Scope {
-        hold: options.scope.hold && !options.at.is_empty(),
-        ..options.scope.clone()
-    };
-    let mut subject = Subject::new(&scope, &session, None, note)?;
+    let mut subject = Subject::new(&options.scope, &session, None, note)?;
     let filter = session.lbr_filter(options.filter)?;
     session.lbr_enable()?;
     let pid = subject.tasks.pid();
@@ -112,11 +107,12 @@ pub fn run(
         traces_kernel: !filter.contains(LbrFilter::HIDE_KERNEL),
         pt: None,
     };
+    let timebase = Timebase::new(session.info()?.tsc_khz)?;
     let mut watcher = Watcher {
         options,
         session: &session,
-        band: SideBand::open(Timebase::new(session.info()?.tsc_khz)?, subject.tasks, 0)?,
-        live: Live::new(&session, options.output.as_deref(), note)?,
+        band: SideBand::open(timebase, subject.tasks, Reports::default())?,
+        live: Live::new(&session, options.output.as_deref(), timebase.clock, note)?,
         placer: Placer::new(&session, &subject, setting, wishes, None, note)?,
         pid,
         fatal_trigger,
@@ -125,9 +121,11 @@ pub fn run(
         hits: 0,
         has_crashed: false,
         dropped: 0,
+        note,
         show,
     };
     watcher.side_band(sideband::present_state(subject.tasks, &[]).as_bytes());
+    watcher.live.output.code.binaries.holds = watcher.placer.holds_at_code();
     watcher.placer.launch(&mut subject)?;
 
     // `show` may block, even on a pipe that the held target reads.
@@ -171,11 +169,8 @@ impl Watcher<'_> {
             if events < Session::MAX_EVENTS {
                 self.side_band(&self.band.take(now));
             }
-            self.live
-                .output
-                .as_mut()
-                .map(|output| output.flush())
-                .transpose()?;
+            self.band.watch_new_cpus()?;
+            self.live.flush()?;
             let has_enough =
                 subject.child.is_none() && self.options.hits != 0 && self.hits >= self.options.hits;
             if is_last || has_enough {
@@ -187,18 +182,11 @@ impl Watcher<'_> {
     }
 
     fn side_band(&mut self, records: &[u8]) {
+        self.live.output.code.binaries.expect(records);
         for entry in Entry::all(records) {
-            self.live.side_band(entry);
-            let Some(record) = entry.record() else {
-                continue;
-            };
-            self.placer.observe(&record);
-            if let Record::Exit { pid, tid } = record
-                && pid == tid
-                && Some(pid) != self.pid
-                && proc::threads(pid).len() < 2
-            {
-                self.live.names.forget(pid);
+            self.live.output.side_band(entry);
+            if let Some(record) = entry.record() {
+                self.placer.observe(&record);
             }
         }
     }
@@ -206,7 +194,7 @@ impl Watcher<'_> {
     fn event(&mut self, event: &Event) -> Result<()> {
         self.dropped = event.dropped;
         if event.kind == EventKind::Unfollowed {
-            (self.live.note)(format!(
+            (self.note)(format!(
                 "process {} gained privileges by exec, and is no longer watched",
                 event.origin.pid
             ));
@@ -221,6 +209,7 @@ impl Watcher<'_> {
             _ => None,
         };
         let Some(mut raw) = event.lbr.as_ref().map(|snapshot| Raw::new(snapshot, clock)) else {
+            self.live.flush()?;
             return Ok(self.session.release()?);
         };
         let (origin, occasion) = (&event.origin, &mut raw.occasion);
@@ -251,7 +240,7 @@ impl Watcher<'_> {
     }
 
     fn show(&mut self, raw: Raw) -> Result<()> {
-        (self.show)(&self.live.add(raw))
+        (self.show)(&self.live.add(raw)?)
     }
 
     fn show_end(&mut self, status: Option<ExitStatus>) -> Result<()> {
@@ -265,7 +254,7 @@ impl Watcher<'_> {
             None => self.exited.take().filter(|_| self.options.at.is_empty()),
         };
         if !self.options.at.is_empty() && self.hits == 0 {
-            (self.live.note)("the target reached none of the places".into());
+            (self.note)("the target reached none of the places".into());
         }
         end.map_or(Ok(()), |raw| self.show(raw))
     }

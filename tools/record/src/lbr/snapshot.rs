@@ -8,7 +8,7 @@ use hypertrace_device::{BranchType, LbrCause, LbrConditions, LbrFilter, LbrSnaps
 use hypertrace_perfdata::extra::Extra;
 use hypertrace_perfdata::read::Branch as BranchEntry;
 use hypertrace_perfdata::write::{Clock, Records, Stamp};
-use hypertrace_trace::SourceLine;
+use hypertrace_trace::{Sample, SourceLine, Sources, Trace, View};
 
 /// Our types of branch, with the kernel's `PERF_BR_*`.
 const KINDS: [(BranchType, u8); 7] = [
@@ -44,6 +44,19 @@ const HIDDEN: Site = Site {
 };
 
 impl Site {
+    fn new(trace: &Trace, view: View, address: u64) -> Self {
+        let location = trace.locate(view, address);
+        let function = location
+            .function
+            .filter(|function| function.symbol().is_some());
+        Self {
+            address,
+            function: function.map(|function| function.name().to_owned()),
+            location: (location.module.name() != "[unknown]").then(|| location.to_string()),
+            source: Sources::default().line(&location),
+        }
+    }
+
     /// Whether the processor withheld the address, which is in a ring that the filter hides.
     pub fn is_hidden(&self) -> bool {
         self.address == HIDDEN.address
@@ -96,6 +109,38 @@ pub struct Snapshot {
     pub occasion: Occasion,
     /// Newest first.
     pub branches: Vec<Branch>,
+}
+
+impl Snapshot {
+    /// Names a sample of `trace`.
+    pub fn of(trace: &Trace, sample: Sample) -> Self {
+        let [pid, tid, cpu] =
+            [sample.thread.pid, sample.thread.tid, sample.cpu].map(|id| id.unwrap_or(u32::MAX));
+        let ours = sample.occasion.unwrap_or_default();
+        let occasion = Occasion {
+            stamp: Stamp {
+                pid,
+                tid,
+                cpu,
+                time: sample.time.unwrap_or(0),
+            },
+            name: if ours.name.is_empty() {
+                sample.thread.name.clone()
+            } else {
+                ours.name
+            },
+            cause: LbrCause::from_raw(ours.cause),
+            signal: ours.signal as i32,
+            filter: LbrFilter::from_bits_retain(ours.filter),
+            conditions: LbrConditions::from_bits_retain(ours.conditions),
+            ..Occasion::default()
+        };
+        Raw {
+            occasion,
+            branches: sample.branches,
+        }
+        .named(trace, sample.view)
+    }
 }
 
 /// A snapshot without names.
@@ -158,9 +203,10 @@ impl Raw {
         records.branches(occasion.stamp, &self.branches);
     }
 
-    pub fn named(self, mut site: impl FnMut(u64) -> Site) -> Snapshot {
+    pub fn named(self, trace: &Trace, view: View) -> Snapshot {
+        let site = |address| Site::new(trace, view, address);
         let branch = |entry: &BranchEntry| Branch {
-            from: entry.source().map_or(HIDDEN, &mut site),
+            from: entry.source().map_or(HIDDEN, site),
             to: site(entry.to),
             mispredicted: entry.mispredicted,
             cycles: entry.cycles,

@@ -3,8 +3,8 @@
 //! perf's build-id cache, which keeps binaries for after they have been rebuilt or removed.
 
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, symlink};
+use std::io::{self, Read, Seek};
+use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 pub fn hex(bytes: &[u8]) -> String {
@@ -13,16 +13,12 @@ pub fn hex(bytes: &[u8]) -> String {
 
 /// Creates the file in one step, so that nobody meets half of it, and for its owner's eyes only.
 pub fn replace_file(path: &Path, mut content: impl Read) -> io::Result<()> {
-    let unfinished = path.with_extension(format!("{}.tmp", std::process::id()));
-    let mut file = File::options()
-        .write(true)
-        .create_new(true)
-        .mode(0o600)
-        .open(&unfinished)?;
-    let result = io::copy(&mut content, &mut file).and_then(|_| fs::rename(&unfinished, path));
-    result.inspect_err(|_| drop(fs::remove_file(&unfinished)))
+    let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
+    io::copy(&mut content, draft.as_file_mut())?;
+    Ok(draft.persist(path).map(drop)?)
 }
 
+#[derive(Clone)]
 pub struct Cache(pub PathBuf);
 
 impl Cache {
@@ -32,9 +28,17 @@ impl Cache {
     }
 
     /// The link that leads to the folder of a build id.
-    pub fn link(&self, build_id: &[u8]) -> PathBuf {
+    fn link(&self, build_id: &[u8]) -> PathBuf {
         let (first, rest) = build_id.split_at(build_id.len().min(1));
         self.0.join(".build-id").join(hex(first)).join(hex(rest))
+    }
+
+    pub fn has(&self, build_id: &[u8], name: &str) -> bool {
+        self.link(build_id).join(name).exists()
+    }
+
+    pub fn complaint(&self, error: &io::Error) -> String {
+        format!("cannot keep the binaries in {}: {error}", self.0.display())
     }
 
     /// Creates a folder of the cache.
@@ -56,8 +60,11 @@ impl Cache {
         create: impl FnOnce(&Path) -> io::Result<()>,
     ) -> io::Result<()> {
         let link = self.link(build_id);
-        if link.join(name).exists() {
+        if self.has(build_id, name) {
             return Ok(());
+        }
+        if link.is_dir() {
+            return create(&link.join(name));
         }
         let plain = path
             .components()
@@ -69,17 +76,28 @@ impl Cache {
         symlink(Path::new("../..").join(relative), link)
     }
 
+    pub fn add_copy(
+        &self,
+        path: &Path,
+        build_id: &[u8],
+        name: &str,
+        mut file: &File,
+    ) -> io::Result<()> {
+        file.rewind()?;
+        self.add(path, build_id, name, |copy| replace_file(copy, file))
+    }
+
     pub fn add_binary(&self, path: &Path, build_id: &[u8], file: &File) -> io::Result<()> {
         // A link costs no space, but shares the fate of a file that is overwritten in place.
         // Package managers never do that.
-        let identity = |data: fs::Metadata| (data.dev(), data.ino());
-        let is_installed = path.starts_with("/usr")
-            && fs::metadata(path).map(identity).ok() == Some(identity(file.metadata()?));
-        self.add(path, build_id, "elf", |copy| {
-            if is_installed && fs::hard_link(path, copy).is_ok() {
-                return Ok(());
-            }
-            replace_file(copy, file)
-        })
+        let is_installed = path.starts_with("/usr") && super::binaries::is_at(file, path);
+        if is_installed
+            && self
+                .add(path, build_id, "elf", |link| fs::hard_link(path, link))
+                .is_ok()
+        {
+            return Ok(());
+        }
+        self.add_copy(path, build_id, "elf", file)
     }
 }

@@ -3,14 +3,18 @@
 //! Where a recording goes, without harm to what is there until the recording is under way.
 
 use std::fs::{self, File};
-use std::io::{self, IsTerminal};
-use std::os::fd::AsFd;
+use std::io::{self, IsTerminal, Seek};
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt, fchown};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
+use rustix::fs::{AtFlags, CWD, Mode, OFlags};
 
 use crate::system::proc;
+
+/// A trace gives away what the target did, and where the kernel is.
+const PRIVATE: u32 = 0o600;
 
 pub fn is_standard_output(path: &Path) -> bool {
     path == Path::new("-")
@@ -32,10 +36,10 @@ fn with_suffix(path: &Path, suffix: &str) -> PathBuf {
     name.into()
 }
 
-/// A new file that has a temporary name, and vanishes unless it is committed.
+/// A new file that has no name, and so vanishes however the recorder ends, until it is committed.
 pub struct Destination {
     pub path: PathBuf,
-    temporary: Option<PathBuf>,
+    unnamed: Option<File>,
 }
 
 impl Destination {
@@ -43,7 +47,7 @@ impl Destination {
     pub fn create(path: &Path) -> Result<(Self, File)> {
         let mut destination = Self {
             path: path.to_owned(),
-            temporary: None,
+            unnamed: None,
         };
         if is_standard_output(path) {
             ensure!(
@@ -65,41 +69,47 @@ impl Destination {
                     .with_context(context)?,
             ));
         }
-        let temporary = with_suffix(path, &format!(".{}.tmp", std::process::id()));
-        // A trace gives away what the target did, and where the kernel is.
-        let file = File::options()
-            .write(true)
-            .create_new(true)
-            .mode(0o600)
-            .open(&temporary)
+        let folder = Path::new(".").join(path.with_file_name(""));
+        let flags = OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC;
+        let file = rustix::fs::open(&folder, flags, Mode::from_raw_mode(PRIVATE)).map(File::from);
+        let file = file.or_else(|_| tempfile::tempfile_in(&folder));
+        // The error of `tempfile` has the draft's name in it.
+        let file = file
+            .map_err(|error| io::Error::from(error.kind()))
             .with_context(context)?;
-        destination.temporary = Some(temporary);
-        let invoker = |name| std::env::var(name).ok()?.parse().ok();
-        let _ = fchown(&file, invoker("SUDO_UID"), invoker("SUDO_GID"));
+        destination.unnamed = Some(file.try_clone()?);
         Ok((destination, file))
     }
 
-    /// Gives the file its name. A file that had it becomes `NAME.old`.
-    pub fn commit(&mut self) -> Result<()> {
-        if let Some(temporary) = &self.temporary {
-            let keep = || fs::rename(&self.path, with_suffix(&self.path, ".old"));
-            let kept = if fs::metadata(&self.path).is_ok_and(|old| old.len() > 0) {
-                keep()
-            } else {
-                Ok(())
-            };
-            kept.and_then(|()| fs::rename(temporary, &self.path))
-                .with_context(|| format!("cannot replace {}", self.path.display()))?;
-            self.temporary = None;
+    /// Gives `file`, which `create` made, its name. A file that had that becomes `NAME.old`.
+    pub fn commit(&mut self, file: &mut File) -> Result<()> {
+        if let Some(unnamed) = self.unnamed.take() {
+            let named = self.name(unnamed);
+            *file = named.with_context(|| format!("cannot replace {}", self.path.display()))?;
+            let invoker = |name| std::env::var(name).ok()?.parse().ok();
+            let _ = fchown(file, invoker("SUDO_UID"), invoker("SUDO_GID"));
         }
         Ok(())
     }
-}
 
-impl Drop for Destination {
-    fn drop(&mut self) {
-        if let Some(temporary) = &self.temporary {
-            let _ = fs::remove_file(temporary);
+    fn name(&self, mut unnamed: File) -> io::Result<File> {
+        match fs::symlink_metadata(&self.path) {
+            Ok(old) if old.len() > 0 => fs::rename(&self.path, with_suffix(&self.path, ".old"))?,
+            Ok(_) => fs::remove_file(&self.path)?,
+            Err(_) => {}
         }
+        let link = format!("/proc/self/fd/{}", unnamed.as_raw_fd());
+        if rustix::fs::linkat(CWD, link, CWD, &self.path, AtFlags::SYMLINK_FOLLOW).is_ok() {
+            return Ok(unnamed);
+        }
+        // The file system has no O_TMPFILE.
+        let mut named = File::options()
+            .write(true)
+            .create_new(true)
+            .mode(PRIVATE)
+            .open(&self.path)?;
+        unnamed.rewind()?;
+        io::copy(&mut unnamed, &mut named)?;
+        Ok(named)
     }
 }

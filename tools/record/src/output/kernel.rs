@@ -9,15 +9,17 @@ use std::time::Instant;
 use std::{fs, io};
 
 use anyhow::{Context, Result};
-use hypertrace_perfdata::extra::Extra;
+use hypertrace_perfdata::extra::{Content, Extra, Window};
 use hypertrace_perfdata::write::Records;
+use hypertrace_trace::Search;
+use rangemap::RangeSet;
 
 use super::cache::{Cache, hex, replace_file};
-use super::generated::REST_FACTOR;
+use super::generated::{REST_FACTOR, Urgency};
 use super::unnamed::UnnamedCode;
 use crate::system::kallsyms::{KERNEL, Kallsyms};
 use crate::system::kcore::Memory;
-use crate::system::{PAGE_SIZE, elf};
+use crate::system::{PAGE_SIZE, elf, proc};
 
 /// The `pid` of the kernel in our records.
 pub const KERNEL_PID: u32 = u32::MAX;
@@ -43,23 +45,83 @@ fn modules(text: &str) -> impl Iterator<Item = (&str, Range<u64>)> {
 /// Code, with its address.
 type Piece = (u64, Vec<u8>);
 
-fn write(pieces: &[Piece], time: u64, records: &mut Records) {
+fn write_version(address: u64, since: Window, content: Content, records: &mut Records) {
+    records.extra(Extra::Version {
+        pid: KERNEL_PID,
+        address,
+        since,
+        content,
+    });
+}
+
+/// Writes code that has come `since`, or without that, code that was there at the first look.
+fn write(pieces: &[Piece], since: Option<Window>, records: &mut Records) {
     for &(address, ref bytes) in pieces {
-        records.extra(Extra::Code {
-            pid: KERNEL_PID,
-            address,
-            time,
-            bytes,
-        });
+        match since {
+            Some(since) => write_version(address, since, Content::Bytes(bytes), records),
+            None => records.extra(Extra::Code {
+                pid: KERNEL_PID,
+                address,
+                time: 0,
+                bytes,
+            }),
+        }
     }
 }
 
-/// Copies the kernel's code into a recording, and follows as it grows.
+/// Names the file of a module, and saves it if that is a developer's, which the next build replaces.
+fn identify(
+    name: &str,
+    address: u64,
+    time: u64,
+    cache: Option<&Cache>,
+    records: &mut Records,
+) -> Option<()> {
+    let notes = fs::read(format!("/sys/module/{name}/notes/.note.gnu.build-id")).ok()?;
+    let id = elf::build_id_in_notes(&notes)?;
+    records.extra(Extra::FileId {
+        pid: KERNEL_PID,
+        address,
+        time,
+        id: &id,
+    });
+    let mut search = Search::default();
+    (search.cache, search.debug) = (None, Vec::new());
+    search.kernel_files(name, &id).into_iter().find_map(|path| {
+        let file =
+            proc::open_regular(&path).filter(|file| elf::build_id(file).as_ref() == Some(&id))?;
+        cache?.add_copy(&path, &id, "debug", &file).ok()
+    })
+}
+
+/// Names the files of all modules, for a recording that has their symbols but not their code.
+pub fn identify_modules(symbols: &Kallsyms, records: &mut Records) {
+    for (name, _) in modules(&fs::read_to_string("/proc/modules").unwrap_or_default()) {
+        if let Some(code) = symbols.module(name) {
+            identify(name, code.start, 0, None, records);
+        }
+    }
+}
+
+/// A module that has been copied and is still there.
+struct Loaded {
+    /// The pages that are sure to be its own.
+    pages: Range<u64>,
+    /// Where its functions start.
+    code: RangeSet<u64>,
+}
+
+/// Copies the kernel's code into a recording, and follows as it comes and goes.
 pub struct KernelCode {
     memory: Memory,
-    /// The pages of the modules that have been copied and are still there, by name and address.
-    modules: HashMap<(String, u64), Range<u64>>,
+    cache: Option<Cache>,
+    /// By name and address.
+    modules: HashMap<(String, u64), Loaded>,
     unnamed: UnnamedCode,
+    /// By address, when a generated function came and when it was copied.
+    generated: HashMap<u64, (u64, u64)>,
+    /// When the modules, and when the other code, was last looked at.
+    looked: [u64; 2],
     next_look: Instant,
 }
 
@@ -74,7 +136,10 @@ impl KernelCode {
     ) -> Result<Self> {
         let mut code = Self {
             memory: Memory::open()?,
+            cache: cache.cloned(),
             modules: HashMap::new(),
+            generated: HashMap::new(),
+            looked: [time; 2],
             unnamed: UnnamedCode::default(),
             next_look: Instant::now(),
         };
@@ -83,8 +148,8 @@ impl KernelCode {
             .context("/proc/kallsyms lacks _etext")?;
         records.kernel_mapping(text.clone(), text.start, "[kernel.kallsyms]_stext");
         let list = fs::read_to_string("/proc/modules").unwrap_or_default();
-        let (lines, mut pieces) = code.copy(symbols, &list, |_| true, time, records);
-        match code.copy_unnamed(time, records) {
+        let (lines, mut pieces) = code.copy(symbols, &list, |_| true, None, records);
+        match code.copy_unnamed(None, records) {
             Some(unnamed) => pieces.extend(unnamed),
             None => note(
                 "/proc/kcore does not lead to the kernel's page tables, so code without symbols, \
@@ -114,7 +179,7 @@ impl KernelCode {
         symbols: &Kallsyms,
         list: &str,
         wanted: impl Fn(&str) -> bool,
-        time: u64,
+        since: Option<Window>,
         records: &mut Records,
     ) -> (String, Vec<Piece>) {
         let (lines, code) = symbols.select(&wanted);
@@ -128,62 +193,117 @@ impl KernelCode {
             // Where its last function ends is a guess, and what lies beyond may come to be used.
             let last = symbols.last_function(name).unwrap_or(range.start);
             let pages = range.start..last.clamp(range.start, end) & !(PAGE_SIZE - 1);
-            self.modules.insert((name.to_owned(), range.start), pages);
+            let code = symbols.starts(name);
+            if let Some(first) = code.first() {
+                let time = since.map_or(0, |since| since.latest);
+                identify(name, first.start, time, self.cache.as_ref(), records);
+            }
+            self.modules
+                .insert((name.to_owned(), range.start), Loaded { pages, code });
         }
-        records.extra(Extra::Symbols {
-            pid: KERNEL_PID,
-            text: lines.as_bytes(),
-        });
         let pieces = code
             .into_iter()
             .map(|range| (range.start, self.memory.read(range)));
         let pieces: Vec<_> = pieces.filter(|(_, bytes)| !bytes.is_empty()).collect();
-        write(&pieces, time, records);
+        write(&pieces, since, records);
+        let (pid, text) = (KERNEL_PID, lines.as_bytes());
+        records.extra(match since {
+            Some(since) => Extra::NewSymbols { pid, since, text },
+            None => Extra::Symbols { pid, text },
+        });
         (lines, pieces)
     }
 
     /// Copies what is new in all the executable memory that is not a module's.
-    fn copy_unnamed(&mut self, time: u64, records: &mut Records) -> Option<Vec<Piece>> {
+    fn copy_unnamed(&mut self, since: Option<Window>, records: &mut Records) -> Option<Vec<Piece>> {
         let (start, mut pieces) = (Instant::now(), Vec::new());
         let mut code = self.memory.allocated_code()?;
-        for pages in self.modules.values().filter(|pages| !pages.is_empty()) {
-            code.remove(pages.clone());
+        for module in self
+            .modules
+            .values()
+            .filter(|module| !module.pages.is_empty())
+        {
+            code.remove(module.pages.clone());
         }
         for range in code {
             let bytes = self.memory.read(range.clone());
             let news = self.unnamed.news(range.start, &bytes).into_iter();
             pieces.extend(news.map(|new| (range.start + new.start as u64, bytes[new].to_vec())));
         }
-        write(&pieces, time, records);
+        write(&pieces, since, records);
         self.next_look = Instant::now() + start.elapsed() * REST_FACTOR;
         Some(pieces)
     }
 
-    /// Copies code that the kernel has just generated.
-    pub fn add(&self, address: u64, size: u32, time: u64, records: &mut Records) {
-        let bytes = self
-            .memory
-            .read(address..address.saturating_add(size.into()));
-        write(&[(address, bytes)], time, records);
+    /// Copies a function that the kernel generated at `time`. `now` reads the clock.
+    pub fn add(
+        &mut self,
+        code: Range<u64>,
+        time: u64,
+        now: impl Fn() -> u64,
+        records: &mut Records,
+    ) {
+        let bytes = self.memory.read(code.clone());
+        self.generated.insert(code.start, (time, now()));
+        write(&[(code.start, bytes)], Some(Window::at(time)), records);
     }
 
-    /// Copies the code that has come since. Unless `is_last`, that of no module may be put off.
-    pub fn add_new(&mut self, time: u64, is_last: bool, records: &mut Records) {
+    /// Notes that such a function was freed at `time`. Tells whether that was before its copy.
+    pub fn remove(&mut self, code: Range<u64>, time: u64, records: &mut Records) -> bool {
+        let too_late = self
+            .generated
+            .remove(&code.start)
+            .filter(|&(_, copied)| copied > time);
+        if let Some((came, _)) = too_late {
+            write_version(
+                code.start,
+                Window::at(came),
+                Content::Unknown(code.end - code.start),
+                records,
+            );
+        }
+        too_late.is_some()
+    }
+
+    /// Copies the code that has come since the last look, and notes the modules that have gone.
+    pub fn look(&mut self, time: u64, urgency: Urgency, records: &mut Records) {
+        let since = |earliest| Window {
+            earliest,
+            latest: time,
+        };
+        let lately = since(std::mem::replace(&mut self.looked[0], time));
         let list = fs::read_to_string("/proc/modules").unwrap_or_default();
         let key = |(name, range): &(&str, Range<u64>)| (name.to_string(), range.start);
         let live: HashSet<_> = modules(&list).map(|module| key(&module)).collect();
-        self.modules.retain(|module, _| live.contains(module));
+        for (_, gone) in self.modules.extract_if(|module, _| !live.contains(module)) {
+            for code in gone.code {
+                write_version(
+                    code.start,
+                    lately,
+                    Content::Freed(code.end - code.start),
+                    records,
+                );
+                self.unnamed.forget(code);
+            }
+        }
         let is_new = |module: &_| !self.modules.contains_key(&key(module));
         let new: Vec<_> = modules(&list)
             .filter(is_new)
             .map(|(name, _)| name)
             .collect();
         if let Some(Ok(symbols)) = (!new.is_empty()).then(Kallsyms::read) {
-            self.copy(&symbols, &list, |name| new.contains(&name), time, records);
+            self.copy(
+                &symbols,
+                &list,
+                |name| new.contains(&name),
+                Some(lately),
+                records,
+            );
         }
         // A module's thunks lie outside it.
-        if is_last || !new.is_empty() || self.next_look <= Instant::now() {
-            self.copy_unnamed(time, records);
+        if urgency == Urgency::Last || !new.is_empty() || self.next_look <= Instant::now() {
+            let lately = since(std::mem::replace(&mut self.looked[1], time));
+            self.copy_unnamed(Some(lately), records);
         }
     }
 }

@@ -2,61 +2,48 @@
 
 //! A trace file, with all that it takes to decode it later and elsewhere.
 
+mod binaries;
 pub mod cache;
+mod code;
 pub mod file;
+mod filters;
 mod generated;
 pub mod kernel;
 mod sink;
 mod unnamed;
 
 use std::collections::HashSet;
-use std::ffi::OsStr;
-use std::fs::File;
 use std::io;
-use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use anyhow::Result;
-use hypertrace_device::{PtMode, Session};
+use hypertrace_device::{AddressRange, PtMode, RangeKind, Session};
 use hypertrace_perfdata::extra::Extra;
-use hypertrace_perfdata::read::{Mapping, Record};
+use hypertrace_perfdata::read::Record;
 use hypertrace_perfdata::write::{Clock, Header, PtHeader, Records, Writer};
 
+use crate::config::online_abilities;
 use crate::ending::Ending;
 use crate::sideband::Entry;
 use crate::system::kallsyms::Kallsyms;
 use crate::system::{cpus, elf, proc};
-use cache::Cache;
+pub use binaries::Keep;
+use code::Code;
 use file::Destination;
-use generated::GeneratedCode;
-use kernel::KernelCode;
+use filters::Filters;
+pub use generated::Urgency;
 use sink::Sink;
 
-/// The vDSO of this process, which is that of every 64-bit process.
-pub fn vdso() -> Option<Vec<u8>> {
-    let maps = proc::maps(std::process::id());
-    let map = maps.iter().find(|map| map.path == Path::new("[vdso]"))?;
-    let mut image = vec![0; (map.range.end - map.range.start) as usize];
-    File::open("/proc/self/mem")
-        .ok()?
-        .read_exact_at(&mut image, map.range.start)
-        .ok()?;
-    Some(image)
-}
+/// How many different complaints a recording makes.
+const MOST_WARNINGS: usize = 20;
 
 /// The header for the LBR of `session`, or with a `clock` for its PT.
 pub fn header(session: &Session, clock: Option<Clock>) -> Result<Header> {
-    let online = cpus::online_cpus()?;
-    let traced = session
-        .describe()?
-        .cpus
-        .into_iter()
-        .find(|cpu| online.contains(cpu));
-    let cpu = session.cpu_info(traced.unwrap_or_default())?;
+    let traced = online_abilities(session)?.into_iter().next();
+    let cpu = traced.map_or_else(|| session.cpu_info(0), Ok)?;
     let build_ids = [
         ("[kernel.kallsyms]", kernel::build_id()),
-        ("[vdso]", vdso().as_deref().and_then(elf::build_id_of)),
+        ("[vdso]", proc::vdso().as_deref().and_then(elf::build_id_of)),
     ];
     let mut header = Header::default();
     header.vendor = cpus::vendor();
@@ -74,6 +61,11 @@ pub fn header(session: &Session, clock: Option<Clock>) -> Result<Header> {
         pt.tsc_per_crystal = cpu.tsc_per_crystal;
         pt.nominal_ratio = cpu.nominal_ratio;
         pt.ring = setup.config.mode == PtMode::Ring;
+        pt.is_filtered = setup
+            .config
+            .ranges
+            .iter()
+            .any(|range| range.kind == RangeKind::Filter);
     }
     Ok(header)
 }
@@ -83,14 +75,9 @@ pub struct Output<'n> {
     writer: Writer<Sink>,
     /// What the next flush writes.
     pub records: Records,
-    cache: Option<Cache>,
-    /// The paths and build ids that have been dealt with.
-    seen: HashSet<(Vec<u8>, Vec<u8>)>,
-    /// For the cache. Copying waits until the end, and the open file keeps them until then.
-    binaries: Vec<(PathBuf, Vec<u8>, File)>,
-    has_vdso: bool,
-    generated: GeneratedCode,
-    kernel: Option<KernelCode>,
+    pub code: Code,
+    filters: Option<Filters>,
+    warned: HashSet<String>,
     /// How many side-band records the kernel had to drop.
     pub lost_records: u64,
     note: &'n dyn Fn(String),
@@ -104,13 +91,15 @@ fn write_error(path: &Path, error: io::Error) -> anyhow::Error {
 }
 
 impl<'n> Output<'n> {
+    /// `clock` is that of the side band.
     pub fn create(
         path: &Path,
         header: Header,
-        use_cache: bool,
+        clock: Clock,
+        keep: Keep,
         note: &'n dyn Fn(String),
     ) -> Result<Self> {
-        Self::create_until(None, path, header, use_cache, note)
+        Self::create_until(None, path, header, clock, keep, note)
     }
 
     /// For a recording that must be able to end while a pipe's reader takes nothing.
@@ -118,10 +107,15 @@ impl<'n> Output<'n> {
         ending: Option<&Ending>,
         path: &Path,
         header: Header,
-        use_cache: bool,
+        clock: Clock,
+        keep: Keep,
         note: &'n dyn Fn(String),
     ) -> Result<Self> {
         let (destination, file) = Destination::create(path)?;
+        let filters = header
+            .pt
+            .filter(|pt| pt.is_filtered)
+            .map(|_| Filters::default());
         let writer = Sink::new(file, ending)
             .and_then(|sink| Writer::through(sink, header))
             .map_err(|error| anyhow::anyhow!("cannot write {}: {error}", path.display()))?;
@@ -129,12 +123,9 @@ impl<'n> Output<'n> {
             destination,
             writer,
             records: Records::default(),
-            cache: use_cache.then(Cache::new).flatten(),
-            seen: HashSet::new(),
-            binaries: Vec::new(),
-            has_vdso: false,
-            generated: GeneratedCode::default(),
-            kernel: None,
+            code: Code::new(clock, keep),
+            filters,
+            warned: HashSet::new(),
             lost_records: 0,
             note,
         })
@@ -142,111 +133,63 @@ impl<'n> Output<'n> {
 
     /// From now on the file has its name, and stays even if the recorder is killed.
     pub fn commit(&mut self) -> Result<()> {
-        self.destination.commit()
+        self.destination.commit(&mut self.writer.file_mut().file)
+    }
+
+    /// Tells the user, and whoever reads the file, of something that it lacks.
+    pub fn warn(&mut self, text: String) {
+        let text = match self.warned.len() < MOST_WARNINGS {
+            true => text,
+            false => "more is missing than these warnings tell".into(),
+        };
+        if !self.warned.contains(&text) {
+            self.records.extra(Extra::Warning(text.as_bytes()));
+            (self.note)(text.clone());
+            self.warned.insert(text);
+        }
+    }
+
+    fn pass_complaints_on(&mut self) {
+        for text in self.code.complaints() {
+            self.warn(text);
+        }
     }
 
     /// Copies the kernel's code and symbols, and from now on what is added to them.
-    pub fn include_kernel(&mut self, symbols: &Kallsyms, time: u64) -> Result<()> {
-        self.kernel = Some(KernelCode::new(
-            symbols,
-            time,
-            self.cache.as_ref(),
-            &mut self.records,
-            self.note,
-        )?);
+    pub fn include_kernel(&mut self, symbols: &Kallsyms) -> Result<()> {
+        self.code
+            .include_kernel(symbols, &mut self.records, self.note)?;
         self.flush()
     }
 
+    /// Notes address ranges that have come into force.
+    pub fn note_ranges(&mut self, ranges: &[AddressRange]) {
+        self.filters
+            .iter_mut()
+            .for_each(|filters| filters.add(ranges));
+    }
+
     /// Writes a side-band record and secures the code that it tells of. Gives the process, if
-    /// that has just shown itself to generate code.
+    /// that has just mapped code which it can change unannounced.
     pub fn side_band(&mut self, entry: Entry) -> Option<u32> {
-        self.records.forward(entry.0);
-        match entry.record()? {
-            Record::Mapping(mapping) => return self.mapped(&mapping),
-            Record::Fork {
-                pid, parent_pid, ..
-            } if pid != parent_pid => self.generated.forked(parent_pid, pid),
-            Record::Name {
-                pid, exec: true, ..
-            } => {
-                // A launched command is followed from here on, with no switch to announce it.
-                self.records.trace_start(entry.stamp());
-                self.generated.ended(pid, &mut self.records);
-            }
-            Record::Exit { pid, tid } if pid == tid && proc::threads(pid).len() < 2 => {
-                self.generated.ended(pid, &mut self.records)
-            }
-            Record::KernelSymbol { address, size, .. } => {
-                self.kernel
-                    .as_ref()?
-                    .add(address, size, entry.stamp().time, &mut self.records)
-            }
-            Record::RecordsLost(count) => self.lost_records += count,
+        let record = entry.record()?;
+        match (&record, &mut self.filters) {
+            (Record::Mapping(mapping), Some(filters)) => filters.observe(mapping),
+            (Record::RecordsLost(count), _) => self.lost_records += count,
             _ => {}
         }
-        None
+        self.code.observe(entry, record, &mut self.records)
     }
 
-    fn mapped(&mut self, mapping: &Mapping) -> Option<u32> {
-        let (pid, range) = (
-            mapping.pid?,
-            mapping.start..mapping.start.saturating_add(mapping.size),
-        );
-        let is_new = self
-            .seen
-            .insert((mapping.path.into(), mapping.build_id.into()));
-        let is_deleted = mapping.path.ends_with(b" (deleted)");
-        let is_file = mapping.path.starts_with(b"/")
-            && !mapping.path.starts_with(b"//")
-            && !mapping.path.starts_with(b"/dev/zero");
-        if mapping.path == b"[vdso]" && range.start >> 32 != 0 {
-            if !std::mem::replace(&mut self.has_vdso, true) {
-                self.add_vdso();
-            }
-        } else if !is_file || is_deleted && mapping.build_id.is_empty() {
-            return self.generated.mapped(pid, range).then_some(pid);
-        } else if is_new {
-            let path = Path::new(OsStr::from_bytes(mapping.path));
-            let identified = |name: PathBuf| {
-                proc::open_regular(&name).and_then(|file| Some((elf::build_id(&file)?, file)))
-            };
-            let candidates = proc::mapped_file_names(pid, &range, path).into_iter();
-            // By now something else may be mapped there, which only a build id can rule out.
-            let unchecked = usize::from(mapping.build_id.is_empty());
-            let (id, file) = candidates
-                .skip(unchecked)
-                .filter_map(identified)
-                .find(|(id, _)| id.starts_with(mapping.build_id))?;
-            if mapping.build_id.is_empty() {
-                self.records.build_id(mapping.path, &id);
-            }
-            self.binaries.push((path.to_owned(), id, file));
-        }
-        None
+    /// Copies the code that has appeared or changed.
+    pub fn copy_new_code(&mut self, urgency: Urgency) {
+        self.code.copy(urgency, &mut self.records);
+        self.pass_complaints_on();
     }
 
-    fn add_vdso(&mut self) {
-        let Some(image) = vdso() else { return };
-        self.records.extra(Extra::Vdso(&image));
-        if let (Some(cache), Some(id)) = (&self.cache, elf::build_id_of(&image)) {
-            // The file has it anyway, and the binaries will tell of a cache that does not work.
-            let _ = cache.add("[vdso]".as_ref(), &id, "vdso", |copy| {
-                cache::replace_file(copy, &image[..])
-            });
-        }
-    }
-
-    /// Whether there is code that can change or vanish without notice.
-    pub fn has_changing_code(&self) -> bool {
-        self.kernel.is_some() || !self.generated.is_empty()
-    }
-
-    /// Copies the code that has appeared or changed. Unless `is_last`, that may be put off.
-    pub fn copy_new_code(&mut self, time: u64, is_last: bool) {
-        self.generated.copy(time, is_last, &mut self.records);
-        if let Some(kernel) = &mut self.kernel {
-            kernel.add_new(time, is_last, &mut self.records);
-        }
+    fn describe_filters(&mut self) -> Result<()> {
+        let text = self.filters.as_ref().map(Filters::text).unwrap_or_default();
+        (self.writer.set_filter(&text)).map_err(|error| write_error(&self.destination.path, error))
     }
 
     pub fn flush(&mut self) -> Result<()> {
@@ -263,30 +206,25 @@ impl<'n> Output<'n> {
     }
 
     pub fn trace(&mut self, cpu: u32, position: u64, tsc: u64, bytes: [&[u8]; 2]) -> Result<()> {
+        if self.writer.awaits_filter() {
+            self.describe_filters()?;
+        }
         self.flush()?;
         self.writer
             .trace(cpu, position, tsc, bytes)
             .map_err(|error| write_error(&self.destination.path, error))
     }
 
-    /// Completes the file, fills the cache, and gives the file's size.
+    /// Fills the cache, completes the file, and gives its size.
     pub fn finish(mut self) -> Result<u64> {
+        self.code.binaries.finish();
+        self.pass_complaints_on();
+        self.describe_filters()?;
         self.flush()?;
         self.commit()?;
-        let size = self
-            .writer
-            .finish()
-            .map_err(|error| write_error(&self.destination.path, error))?;
-        if let Some(cache) = &self.cache {
-            let add =
-                |(path, id, file): &(PathBuf, Vec<u8>, File)| cache.add_binary(path, id, file);
-            if let Err(error) = self.binaries.iter().try_for_each(add) {
-                (self.note)(format!(
-                    "cannot keep the binaries in {}: {error}",
-                    cache.0.display()
-                ));
-            }
+        for (path, build_id) in &self.code.binaries.listed {
+            self.writer.list_binary(path, build_id);
         }
-        Ok(size)
+        (self.writer.finish()).map_err(|error| write_error(&self.destination.path, error))
     }
 }

@@ -82,7 +82,7 @@ impl Queue {
 }
 
 pub struct Sink {
-    file: File,
+    pub file: File,
     queue: Option<Queue>,
 }
 

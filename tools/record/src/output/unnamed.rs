@@ -28,6 +28,10 @@ pub struct UnnamedCode {
 }
 
 impl UnnamedCode {
+    pub fn forget(&mut self, range: Range<u64>) {
+        self.hashes.retain(|address, _| !range.contains(address));
+    }
+
     /// The parts of the `bytes` at `address` that a recording lacks. A page is first copied whole.
     /// After that, code that is freed stays in the recording, where the trace may still need it.
     pub fn news(&mut self, address: u64, bytes: &[u8]) -> Vec<Range<usize>> {

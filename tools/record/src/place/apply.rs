@@ -8,23 +8,28 @@ use anyhow::{Result, anyhow};
 use hypertrace_device::{Action, AddressRange, On, RangeKind, Trigger};
 
 use super::armed::Role;
-use super::ranges::{merged, too_many_ranges};
+use super::ranges::{merged, too_many_ranges, widened};
+use super::resolve::Target;
 use super::syntax::Meaning;
 use super::{Placer, Process, Purpose};
 
 impl Placer<'_> {
-    /// The code of every wish, the most important first.
-    fn code(&self) -> impl Iterator<Item = (usize, &Range<u64>)> {
-        let fixed = self
-            .wishes
-            .iter()
-            .enumerate()
-            .flat_map(|(index, wish)| wish.fixed.iter().map(move |code| (index, code)));
-        fixed.chain(
-            self.processes
+    /// The functions of every wish, the most important first.
+    fn targets(&self) -> impl Iterator<Item = (usize, &Target)> {
+        let wishes = self.wishes.iter().enumerate();
+        let fixed =
+            wishes.flat_map(|(index, wish)| wish.fixed.iter().map(move |code| (index, code)));
+        let in_processes = self.processes.iter().flat_map(|process| &process.code);
+        fixed.chain(in_processes.map(|(index, code)| (*index, code)))
+    }
+
+    /// The likeliest cause of a shortage: a name that means several functions.
+    fn ambiguity(&self) -> Option<String> {
+        Some(
+            self.wishes
                 .iter()
-                .flat_map(|process| &process.code)
-                .map(|(index, code)| (*index, code)),
+                .find(|wish| wish.matches.len() > 1)?
+                .describe(),
         )
     }
 
@@ -33,9 +38,12 @@ impl Placer<'_> {
         let wanted = self.triggers();
         for (role, error) in self.armed.set(self.session, &wanted)? {
             match role {
-                Role::Wish(index) => {
-                    self.shortage(anyhow!(error).context(self.wishes[index].place.to_string()))?
-                }
+                Role::Wish(index) => self.shortage(
+                    anyhow!(error)
+                        .context(self.ambiguity().unwrap_or(self.wishes[index].describe())),
+                )?,
+                Role::Code => self.watches_code = false,
+                Role::KernelCode => self.kernel_hooks.clear(),
                 Role::Exec | Role::Loader if self.has_names() => self.note_once(format!(
                     "libraries that are loaded later may be missed: {error}"
                 )),
@@ -51,8 +59,8 @@ impl Placer<'_> {
             trigger.hold = self.holds;
             trigger
         };
-        let mut wanted = Vec::new();
-        if self.has_names() || self.programs_to_watch > 0 {
+        let mut wanted = Vec::from_iter(self.watches_code.then(|| (Role::Code, own(On::Code))));
+        if self.has_names() {
             wanted.push((Role::Exec, own(On::Exec)));
         }
         let signals =
@@ -64,9 +72,9 @@ impl Placer<'_> {
                     Meaning::FatalSignal => Some((index, On::FatalSignal)),
                     _ => None,
                 });
-        let entries = self.code().map(|(index, code)| match code.start >> 63 {
-            0 => (index, On::UserAddress(code.start)),
-            _ => (index, On::KernelAddress(code.start)),
+        let entries = self.targets().map(|(index, target)| match target.entry() {
+            address if address >> 63 == 0 => (index, On::UserAddress(address)),
+            address => (index, On::KernelAddress(address)),
         });
         for (index, on) in signals.chain(entries) {
             if let Purpose::Trigger(mut trigger) = self.wishes[index].purpose {
@@ -82,6 +90,8 @@ impl Placer<'_> {
         };
         wanted.extend(hooks(Role::Loader, |process| process.loader_hook));
         wanted.extend(hooks(Role::Exit, |process| process.exit_hook));
+        let kernel = self.kernel_hooks.iter();
+        wanted.extend(kernel.map(|&address| (Role::KernelCode, own(On::KernelAddress(address)))));
         // Forked processes have the same addresses.
         let mut distinct = Vec::new();
         for trigger in wanted {
@@ -96,23 +106,47 @@ impl Placer<'_> {
         let Some((mut config, most)) = self.setting.pt.clone() else {
             return Ok(());
         };
-        let ranges = self
-            .code()
-            .filter_map(|(index, code)| match self.wishes[index].purpose {
-                Purpose::Range(kind) => Some(AddressRange {
+        let to_ranges = |(index, target): (usize, &Target)| match self.wishes[index].purpose {
+            Purpose::Range(kind) => {
+                // A stop is for getting there at all, which is by the entry.
+                let parts = if kind == RangeKind::Stop {
+                    &target.parts[..1]
+                } else {
+                    &target.parts
+                };
+                let range = |code: &Range<u64>| AddressRange {
                     first: code.start,
                     last: code.end - 1,
                     kind,
-                }),
-                Purpose::Trigger(_) => None,
-            });
+                };
+                parts.iter().map(range).collect()
+            }
+            Purpose::Trigger(_) => Vec::new(),
+        };
+        let functions = Vec::from_iter(
+            self.targets()
+                .map(to_ranges)
+                .filter(|parts| !parts.is_empty()),
+        );
         let filters = self
             .wishes
             .iter()
             .any(|wish| matches!(wish.purpose, Purpose::Range(RangeKind::Filter)));
-        let mut ranges = merged(ranges, filters);
+        let mut ranges = merged(functions.iter().flatten().copied(), filters);
+        let needed = merged(functions.iter().map(|parts| parts[0]), filters).len();
+        if ranges.len() > most as usize && needed <= most as usize {
+            ranges = widened(ranges, most as usize);
+            self.note_once(format!(
+                "with their cold parts, the functions need more than the processor's {most} address \
+                 ranges, so the code between some parts is traced too"
+            ));
+        }
         if ranges.len() > most as usize {
-            self.shortage(too_many_ranges(ranges.len(), most))?;
+            let error = too_many_ranges(needed, most);
+            self.shortage(match self.ambiguity() {
+                Some(text) => error.context(text),
+                None => error,
+            })?;
             ranges.truncate(most as usize);
         }
         if ranges != config.ranges {

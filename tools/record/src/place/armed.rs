@@ -6,7 +6,7 @@ use std::collections::HashMap;
 
 use hypertrace_device::{Result, Session, Trigger};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     /// One that the user asked for, by its index.
     Wish(usize),
@@ -16,6 +16,10 @@ pub enum Role {
     Loader,
     /// A process is about to exit.
     Exit,
+    /// A process has new code, which is to be saved.
+    Code,
+    /// The kernel has new code, or is about to free some.
+    KernelCode,
 }
 
 #[derive(Default)]
@@ -23,6 +27,8 @@ pub struct Armed {
     now: Vec<(Role, Trigger, u32)>,
     /// Also of those removed, whose events may still be waiting.
     roles: HashMap<u32, Role>,
+    /// How many hits those that were removed had missed.
+    pub missed: HashMap<Role, u64>,
 }
 
 impl Armed {
@@ -59,6 +65,11 @@ impl Armed {
                         };
                         self.remove(session, |armed| armed == least)?;
                     }
+                    // Code can be saved without these, if less surely.
+                    Err(error) if matches!(role, Role::Code | Role::KernelCode) => {
+                        crowded_out.push((role, error));
+                        break;
+                    }
                     Err(error) => return Err(error),
                 }
             }
@@ -71,11 +82,11 @@ impl Armed {
         session: &Session,
         unwanted: impl Fn(&(Role, Trigger)) -> bool,
     ) -> Result<()> {
-        for (.., id) in self
+        for (role, _, id) in self
             .now
             .extract_if(.., |armed| unwanted(&(armed.0, armed.1)))
         {
-            session.remove_trigger(id)?;
+            *self.missed.entry(role).or_default() += session.remove_trigger(id)?.missed;
         }
         Ok(())
     }

@@ -3,38 +3,42 @@
 //! Keeps filters and triggers on the code that they name, wherever and whenever it is loaded.
 //!
 //! A trigger holds each process after an exec, and another in the loader whenever its libraries
-//! change. The names are then looked up afresh, before any of the new code can run.
+//! change. The names are then looked up afresh, before any of the new code can run. Further
+//! triggers let the recorder save code while it exists.
 
 mod apply;
 mod armed;
 mod ranges;
 mod resolve;
 mod syntax;
+mod wish;
 
 use std::collections::HashSet;
-use std::ops::Range;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
-use hypertrace_device::{Action, Event, PtConfig, RangeKind, Session, Trigger};
+use hypertrace_device::{Action, AddressRange, Event, PtConfig, RangeKind, Session, Trigger};
 use hypertrace_perfdata::read::Record;
+use hypertrace_trace::nearest_names;
 
 use crate::system::kallsyms::{KERNEL, Kallsyms};
-use crate::system::launch::Child;
-use crate::system::{elf, proc};
+use crate::system::proc::{self, Layout};
 use crate::target::Subject;
 use armed::{Armed, Role};
 pub use ranges::too_many_ranges;
-use resolve::{Layout, Resolver};
+use resolve::{Resolver, Target};
+use syntax::Meaning;
 pub use syntax::Place;
-use syntax::{Meaning, Name};
+use wish::Wish;
 
-/// A program that calls these may generate code, and be gone before that is noticed.
-const MAPPING_CALLS: [&str; 3] = ["mmap", "mprotect", "pkey_mprotect"];
-const LAUNCHING_CALLS: [&str; 4] = ["exec", "posix_spawn", "system", "popen"];
-/// So among a command's first programs, those are stopped at their exit in any case. A few are
-/// looked at, because of wrappers like `sh` and `env`.
-const WATCHED_PROGRAMS: u32 = 4;
+/// Kernel functions that a task calls once it has loaded a BPF program, a seccomp filter or a module,
+/// and as it unloads a module.
+const KERNEL_HOOKS: [&str; 4] = [
+    "bpf_prog_new_fd",
+    "bpf_prog_jit_attempt_done",
+    "module_enable_rodata_ro_after_init",
+    "module_arch_cleanup",
+];
 
 #[derive(Clone, Copy)]
 pub enum Purpose {
@@ -43,30 +47,11 @@ pub enum Purpose {
     Trigger(Trigger),
 }
 
-/// A filter or a trigger that the user asked for.
-struct Wish {
-    place: Place,
-    purpose: Purpose,
-    /// Its code, if that is the same for all processes.
-    fixed: Vec<Range<u64>>,
-    found: bool,
-}
-
-impl Wish {
-    /// The name to look for in each process.
-    fn name(&self) -> Option<&Name> {
-        match &self.place.meaning {
-            Meaning::Name(name) if self.fixed.is_empty() => Some(name),
-            _ => None,
-        }
-    }
-}
-
 #[derive(Clone, Default)]
 struct Process {
     pid: u32,
     /// The code of wishes, by their indices.
-    code: Vec<(usize, Range<u64>)>,
+    code: Vec<(usize, Target)>,
     watch_exit: bool,
     loader_hook: Option<u64>,
     exit_hook: Option<u64>,
@@ -79,6 +64,8 @@ pub enum Hit<'p> {
     Trigger(&'p Place, Action),
     /// A process waits at its exit.
     Exiting,
+    /// The kernel has code that may not last.
+    KernelCode,
 }
 
 /// What is traced, and with what means.
@@ -98,7 +85,9 @@ pub struct Placer<'s> {
     kallsyms: Option<Kallsyms>,
     armed: Armed,
     holds: bool,
-    programs_to_watch: u32,
+    /// Whether the module tells of new code.
+    watches_code: bool,
+    kernel_hooks: Vec<u64>,
     /// Whether the first program has yet to get its libraries.
     is_first: bool,
     /// Whether nothing but its loader has run, so that a shortage can still be an error.
@@ -117,29 +106,22 @@ impl<'s> Placer<'s> {
         kallsyms: Option<Kallsyms>,
         note: &'s dyn Fn(String),
     ) -> Result<Self> {
-        let wish = |(place, purpose)| Wish {
-            place,
-            purpose,
-            fixed: Vec::new(),
-            found: false,
-        };
-        let program = subject.child.as_ref().and_then(Child::program);
-        let watches = subject.tasks.launched
-            && subject.holds
-            && setting.pt.is_some()
-            && program.is_none_or(|path| {
-                elf::may_call(&path, &[&MAPPING_CALLS[..], &LAUNCHING_CALLS].concat())
-            });
+        let hooked = kallsyms.as_ref().filter(|_| subject.holds);
+        let kernel_hooks = hooked
+            .iter()
+            .flat_map(|symbols| KERNEL_HOOKS.map(|name| symbols.address(name)));
+        let kernel_hooks = kernel_hooks.flatten().collect();
         let mut placer = Self {
             session,
             setting,
-            wishes: wishes.into_iter().map(wish).collect(),
+            wishes: wishes.into_iter().map(Wish::new).collect(),
             processes: Vec::new(),
             resolver: Resolver::default(),
             kallsyms,
             armed: Armed::default(),
             holds: subject.holds,
-            programs_to_watch: if watches { WATCHED_PROGRAMS } else { 0 },
+            watches_code: true,
+            kernel_hooks,
             is_first: true,
             is_starting: true,
             noted: HashSet::new(),
@@ -164,10 +146,13 @@ impl<'s> Placer<'s> {
         let wish = &mut self.wishes[index];
         let is_range = matches!(wish.purpose, Purpose::Range(_));
         match wish.place.meaning.clone() {
-            Meaning::Address(address) => wish.fixed.push(address..address.saturating_add(1)),
+            Meaning::Address(address) => wish
+                .fixed
+                .push(Target::plain(address..address.saturating_add(1))),
             Meaning::Addresses(first, last) => {
                 ensure!(is_range, "a trigger takes one address");
-                wish.fixed.push(first..last.saturating_add(1));
+                wish.fixed
+                    .push(Target::plain(first..last.saturating_add(1)));
             }
             Meaning::Signal(_) | Meaning::FatalSignal => {
                 ensure!(!is_range, "a signal is for triggers")
@@ -177,20 +162,24 @@ impl<'s> Placer<'s> {
             {
                 return Ok(());
             }
-            Meaning::Name(_) => {
+            Meaning::Name(name) => {
                 let hint = if has_process {
                     ""
                 } else {
                     "; a name in user code needs a command or a process as the target"
                 };
-                ensure!(
-                    self.find_in_kernel(index)?,
-                    "the kernel has no such function or module{hint}"
-                );
+                if !self.find_in_kernel(index)? {
+                    let names = self.kallsyms.iter().flat_map(Kallsyms::names);
+                    self.wishes[index].similar = nearest_names(&name.name, names);
+                    bail!(
+                        "the kernel has no such function or module{hint}{}",
+                        self.wishes[index].suggestion()
+                    );
+                }
             }
         }
         let wish = &mut self.wishes[index];
-        let is_kernel = wish.fixed.iter().any(|code| code.start >> 63 != 0);
+        let is_kernel = wish.fixed.iter().any(|code| code.entry() >> 63 != 0);
         ensure!(
             !is_range || !is_kernel || self.setting.traces_kernel,
             "that is in the kernel, which is only traced with --kernel"
@@ -209,7 +198,7 @@ impl<'s> Placer<'s> {
             .name()
             .map(|name| resolve::in_kernel(name, symbols))
             .unwrap_or_default();
-        wish.found |= !wish.fixed.is_empty();
+        wish.note_found(&wish.fixed.clone());
         Ok(wish.found)
     }
 
@@ -264,7 +253,7 @@ impl<'s> Placer<'s> {
             let wish = &mut self.wishes[index];
             let Some(name) = wish.name() else { continue };
             let code = self.resolver.in_process(name, &layout);
-            wish.found |= !code.is_empty();
+            wish.note_found(&code);
             // A user-only trace may still be triggered from the kernel, but libraries come first.
             let is_trigger = matches!(wish.purpose, Purpose::Trigger(_));
             let may_be_kernel = self.setting.traces_kernel || is_trigger && !layout.is_loading();
@@ -276,12 +265,22 @@ impl<'s> Placer<'s> {
                 continue;
             }
             if !self.wishes[index].found && self.is_first && !layout.is_loading() {
-                let place = &self.wishes[index].place;
-                self.note_once(format!("{place} is not in the program or its libraries; waiting for code that is loaded later"));
+                let wish = &mut self.wishes[index];
+                let names = self.resolver.names(&layout).into_iter();
+                let names = names.chain(self.kallsyms.iter().flat_map(Kallsyms::names));
+                wish.similar = nearest_names(
+                    &wish.name().map(|it| it.name.clone()).unwrap_or_default(),
+                    names,
+                );
+                let (place, suggestion) = (&wish.place, wish.suggestion());
+                let text = format!(
+                    "{place} is not in the program or its libraries, so it must be loaded later{suggestion}"
+                );
+                self.note_once(text);
             }
             needs_libraries |= !code
                 .first()
-                .is_some_and(|code| layout.is_in_program(code.start));
+                .is_some_and(|code| layout.is_in_program(code.entry()));
             process
                 .code
                 .extend(code.into_iter().map(|code| (index, code)));
@@ -289,14 +288,23 @@ impl<'s> Placer<'s> {
         if needs_libraries && !self.holds {
             self.note_once("the target cannot be held, so new code may run for a moment before its filters and triggers are in place".into());
         }
-        process.exit_hook = process.watch_exit.then(|| layout.exit_hook()).flatten();
+        process.exit_hook = process
+            .watch_exit
+            .then(|| resolve::exit_hook(&layout))
+            .flatten();
         needs_libraries |= process.watch_exit && layout.is_loading();
-        process.loader_hook = needs_libraries.then(|| layout.loader_hook()).flatten();
+        process.loader_hook = needs_libraries
+            .then(|| resolve::loader_hook(&layout))
+            .flatten();
         let keeps_starting = needs_libraries && layout.is_loading();
         if needs_libraries || !process.code.is_empty() || process.watch_exit {
             self.processes.insert(0, process);
         }
         self.apply()?;
+        let ambiguous = self.wishes.iter().filter(|wish| wish.matches.len() > 1);
+        for text in Vec::from_iter(ambiguous.map(Wish::describe)) {
+            self.note_once(text);
+        }
         self.is_first &= keeps_starting;
         self.is_starting &= keeps_starting;
         Ok(())
@@ -345,9 +353,12 @@ impl<'s> Placer<'s> {
                 self.processes
                     .extend(parent.map(|parent| Process { pid, ..parent }));
             }
-            Record::Exit { pid, tid } if pid == tid && proc::threads(pid).len() < 2 => {
-                self.processes.retain(|process| process.pid != pid)
-            }
+            Record::Exit { pid, tid } => self
+                .processes
+                .retain(|process| process.pid != pid || !proc::ends_with(pid, tid)),
+            Record::Name {
+                pid, exec: true, ..
+            } if !self.has_names() => _ = self.take_process(pid),
             _ => {}
         }
     }
@@ -358,17 +369,6 @@ impl<'s> Placer<'s> {
         match self.armed.role(event.trigger) {
             Some(Role::Exec) => {
                 self.take_process(pid);
-                let watch_exit = self.programs_to_watch > 0
-                    && elf::may_call(format!("/proc/{pid}/exe").as_ref(), &MAPPING_CALLS);
-                self.programs_to_watch = self.programs_to_watch.saturating_sub(1);
-                self.processes.insert(
-                    0,
-                    Process {
-                        pid,
-                        watch_exit,
-                        ..Process::default()
-                    },
-                );
                 self.look_at(pid)?;
             }
             Some(Role::Loader) => self.look_at(pid)?,
@@ -383,9 +383,41 @@ impl<'s> Placer<'s> {
                     return Ok(Hit::Trigger(place, trigger.action));
                 }
             }
-            None => {}
+            Some(Role::KernelCode) => return Ok(Hit::KernelCode),
+            Some(Role::Code) | None => {}
         }
         Ok(Hit::Nothing)
+    }
+
+    /// Whether the target waits until its new code has been saved.
+    pub fn holds_at_code(&self) -> bool {
+        self.holds && self.watches_code
+    }
+
+    /// The address ranges in force.
+    pub fn ranges(&self) -> &[AddressRange] {
+        self.setting
+            .pt
+            .as_ref()
+            .map_or(&[], |(config, _)| &config.ranges)
+    }
+
+    /// The places whose triggers do `action` and have missed hits, once they are disarmed.
+    pub fn missed(&self, action: Action) -> impl Iterator<Item = (&Place, u64)> {
+        self.wishes
+            .iter()
+            .enumerate()
+            .filter_map(move |(index, wish)| match wish.purpose {
+                Purpose::Trigger(trigger) if trigger.action == action => {
+                    let missed = self
+                        .armed
+                        .missed
+                        .get(&Role::Wish(index))
+                        .filter(|&&missed| missed > 0);
+                    Some((&wish.place, *missed?))
+                }
+                _ => None,
+            })
     }
 
     /// Disarms everything, and fails if a name was never found.
@@ -398,8 +430,9 @@ impl<'s> Placer<'s> {
                 " (for the kernel's, use --kernel)"
             };
             bail!(
-                "{} was never found: no program or library of the target has such a function or name{hint}",
-                wish.place
+                "{} was never found: no program or library of the target has such a function or name{hint}{}",
+                wish.place,
+                wish.suggestion()
             );
         }
         Ok(())

@@ -44,6 +44,20 @@ pub fn merged(ranges: impl Iterator<Item = AddressRange>, filters: bool) -> Vec<
     merged
 }
 
+/// Joins the filters that lie closest until `most` ranges are left, or no more can be joined.
+pub fn widened(mut ranges: Vec<AddressRange>, most: usize) -> Vec<AddressRange> {
+    ranges.sort_by_key(|range| (range.kind != RangeKind::Filter, range.first));
+    while ranges.len() > most {
+        let pairs = (1..ranges.len()).filter(|&next| ranges[next].kind == RangeKind::Filter);
+        let Some(next) = pairs.min_by_key(|&next| ranges[next].first - ranges[next - 1].last)
+        else {
+            break;
+        };
+        ranges[next - 1].last = ranges.remove(next).last;
+    }
+    ranges
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -54,11 +54,11 @@ impl GuestWatch {
         }
     }
 
-    /// Searches if it is time to, and tells `note` of the first virtual machine.
-    pub fn search(&mut self, note: &dyn Fn(String)) {
+    /// Searches if it is time to, and gives a warning for the first virtual machine.
+    pub fn search(&mut self) -> Option<String> {
         let began = Instant::now();
         if self.next_search.is_none_or(|due| began < due) {
-            return;
+            return None;
         }
         if let Some(processes) = &mut self.processes {
             processes.retain(|&pid| proc::exists(pid));
@@ -69,16 +69,16 @@ impl GuestWatch {
             None => proc::processes(),
         };
         let pause = |took: Duration| SHORTEST_PAUSE.max(took * PAUSE_PER_SEARCH);
-        self.next_search = match candidates.into_iter().find(|&pid| proc::has_vcpu(pid)) {
-            None => Some(Instant::now() + pause(began.elapsed())),
-            Some(pid) => {
-                note(format!(
-                    "process {pid} runs a virtual machine, and a trace of user mode alone cannot \
-                     tell the guest's code and clock from the host's; trace with --kernel too"
-                ));
-                None
-            }
-        };
+        let host = candidates.into_iter().find(|&pid| proc::has_vcpu(pid));
+        self.next_search = host
+            .is_none()
+            .then(|| Instant::now() + pause(began.elapsed()));
+        host.map(|pid| {
+            format!(
+                "process {pid} runs a virtual machine, and a trace of user mode alone cannot tell the \
+                 guest's code and clock from the host's; trace with --kernel too"
+            )
+        })
     }
 }
 

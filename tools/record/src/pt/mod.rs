@@ -18,12 +18,12 @@ use hypertrace_perfdata::read::Record;
 use hypertrace_perfdata::write::Stamp;
 
 use crate::config;
-use crate::output::{self, Output};
+use crate::output::{self, Keep, Output, Urgency};
 use crate::place::{Hit, Placer, Setting};
 use crate::sideband::{self, Entry, RecentSwitches, SideBand};
-use crate::system::cpus;
 use crate::system::kallsyms::Kallsyms;
-use crate::system::perf::{self, Timebase};
+use crate::system::perf::{Reports, Timebase};
+use crate::system::proc;
 use crate::target::{Step, Subject};
 use absence::Absences;
 use buffers::{Buffers, NO_TASK, Yield};
@@ -46,6 +46,8 @@ pub struct Summary {
     pub file_size: u64,
     /// How many snapshots triggers and SIGUSR2 took.
     pub snapshots: u32,
+    /// How many hits of their triggers came while the ring was being copied, and so took none.
+    pub missed_hits: u64,
     /// How often a thread was held.
     pub holds: u64,
     /// For how long, over all threads.
@@ -99,6 +101,18 @@ pub fn record(options: &Options, note: &dyn Fn(String)) -> Result<Summary> {
     Ok(summary)
 }
 
+/// Enables PT, paused. With `on_all_cpus`, those that are offline get buffers too, if there is room.
+fn enable(session: &Session, on_all_cpus: bool) -> Result<()> {
+    let (chosen, present) = (session.describe()?.cpus, proc::cpus::present()?);
+    if on_all_cpus && chosen != present && session.set_cpus_online_or_not(&present).is_ok() {
+        if session.pt_enable_paused().is_ok() {
+            return Ok(());
+        }
+        session.set_cpus_online_or_not(&chosen)?;
+    }
+    Ok(session.pt_enable_paused()?)
+}
+
 impl<'r> Recorder<'r> {
     /// Sets everything up, with the trace paused.
     fn new(
@@ -109,7 +123,7 @@ impl<'r> Recorder<'r> {
     ) -> Result<Self> {
         let (config, most_ranges) = options.config(session, note)?;
         let config = session.pt_filter(&config)?.config;
-        session.pt_enable_paused()?;
+        enable(session, options.scope.cpus.is_none())?;
         config::note_of_lag(&config, subject.tasks.follow, note);
         let has_sparse_timing = config::is_sparse(&config);
         let (mode, ring_size) = (config.mode, config.buffer_size);
@@ -122,22 +136,23 @@ impl<'r> Recorder<'r> {
                     .into(),
             );
         }
-        let mut output = Output::create_until(
-            Some(&subject.ending),
-            &options.output,
-            output::header(session, Some(timebase.clock))?,
-            options.cache,
-            note,
-        )?;
-        let band = SideBand::open(
-            timebase,
-            subject.tasks,
-            perf::SWITCHES | if traces_kernel { perf::KERNEL_CODE } else { 0 },
-        )?;
+        let mut header = output::header(session, Some(timebase.clock))?;
+        if let Some(pt) = &mut header.pt {
+            pt.is_filtered = options.is_filtered();
+        }
+        let (ending, keep) = (Some(&subject.ending), Keep::all_if(options.cache));
+        let mut output =
+            Output::create_until(ending, &options.output, header, timebase.clock, keep, note)?;
+        let reports = Reports {
+            tasks: true,
+            switches: true,
+            kernel_code: traces_kernel,
+        };
+        let band = SideBand::open(timebase, subject.tasks, reports)?;
         // Text that is patched after this copy is in the side band.
         let kallsyms = traces_kernel.then(Kallsyms::read).transpose()?;
         if let Some(symbols) = &kallsyms {
-            output.include_kernel(symbols, timebase.now())?;
+            output.include_kernel(symbols)?;
         }
         let guests = GuestWatch::new(subject.tasks, config.options);
         let setting = Setting {
@@ -176,7 +191,7 @@ impl<'r> Recorder<'r> {
     fn start(&mut self, subject: &mut Subject) -> Result<()> {
         let traced = self.session.describe()?.cpus;
         let present = match subject.tasks.pid() {
-            Some(_) => sideband::present_state(subject.tasks, &cpus::online_cpus()?),
+            Some(_) => sideband::present_state(subject.tasks, &proc::cpus::online()?),
             None => sideband::present_state(subject.tasks, &traced),
         };
         self.absences = subject
@@ -184,9 +199,10 @@ impl<'r> Recorder<'r> {
             .pid()
             .map(|_| Absences::new(traced, self.band.timebase.now()));
         self.side_band(present.as_bytes())?;
-        self.output.copy_new_code(self.band.timebase.now(), false);
+        self.output.code.binaries.holds = self.placer.holds_at_code();
+        self.output.copy_new_code(Urgency::Last);
         self.output.flush()?;
-        self.guests.search(self.note);
+        self.search_for_guests();
         if !self.options.has_trigger(Action::Start) {
             self.session.pt_resume()?;
         }
@@ -200,8 +216,8 @@ impl<'r> Recorder<'r> {
             }
             let step = subject.wait(self.band.files().chain([self.session.as_fd()]))?;
             self.collect()?;
-            self.guests.search(self.note);
-            if self.output.has_changing_code() {
+            self.search_for_guests();
+            if self.output.code.is_volatile() {
                 subject.stay_alert();
             }
             match step {
@@ -223,6 +239,12 @@ impl<'r> Recorder<'r> {
         }
     }
 
+    fn search_for_guests(&mut self) {
+        if let Some(warning) = self.guests.search() {
+            self.output.warn(warning);
+        }
+    }
+
     /// Empties the event queue, the side band and the streams.
     fn collect(&mut self) -> Result<()> {
         // Bounded, so that a flood of hits cannot starve the streams.
@@ -233,12 +255,18 @@ impl<'r> Recorder<'r> {
             self.event(&event)?;
         }
         self.take_side_band()?;
+        for cpu in self.band.watch_new_cpus()? {
+            self.output.warn(format!(
+                "CPU {cpu} came online, and perf's events could not report what it did in its first moments"
+            ));
+        }
         // A stop range only stops the CPU that reaches it.
         self.is_done |= self.buffers.has_stopped();
+        self.output.copy_new_code(Urgency::Routine);
+        self.output.note_ranges(self.placer.ranges());
         if self.mode == PtMode::Stream {
             self.buffers.drain(&mut self.output)?;
         }
-        self.output.copy_new_code(self.band.timebase.now(), false);
         if self.switches.is_some() {
             self.output.flush()
         } else {
@@ -251,6 +279,7 @@ impl<'r> Recorder<'r> {
     }
 
     fn side_band(&mut self, records: &[u8]) -> Result<()> {
+        self.output.code.binaries.expect(records);
         for entry in Entry::all(records) {
             let Some(record) = entry.record() else {
                 continue;
@@ -319,9 +348,14 @@ impl<'r> Recorder<'r> {
                     }
                     // Starts and pauses come in floods, and hold nobody.
                     Hit::Trigger(_, Action::Start | Action::Pause) => return Ok(()),
-                    Hit::Exiting => self.output.copy_new_code(start, true),
-                    _ => {}
+                    Hit::Exiting => {
+                        self.output.copy_new_code(Urgency::Last);
+                        self.output.code.generated.seen_off(pid);
+                    }
+                    Hit::KernelCode => self.output.copy_new_code(Urgency::Last),
+                    _ => self.output.copy_new_code(Urgency::Routine),
                 }
+                self.output.note_ranges(self.placer.ranges());
                 self.session.release()?;
             }
             _ => {}
@@ -377,7 +411,7 @@ impl<'r> Recorder<'r> {
                 .for_each(|entry| self.output.records.forward(entry.0));
             switches.clear();
         }
-        self.output.copy_new_code(self.band.timebase.now(), true);
+        self.output.copy_new_code(Urgency::Last);
         self.output.flush()
     }
 
@@ -411,6 +445,26 @@ impl<'r> Recorder<'r> {
         let collected = ran.and_then(|()| self.collect_rest());
         let placed = self.placer.finish();
         let _ = self.session.destroy();
+        // Hits after the only snapshot were never wanted.
+        if self.options.snapshots > 1 || self.summary.snapshots == 0 {
+            for (place, count) in self.placer.missed(Action::Snapshot) {
+                let place = place.to_string();
+                self.output.records.extra(Extra::Missed {
+                    count,
+                    place: place.as_bytes(),
+                });
+                self.summary.missed_hits += count;
+            }
+        }
+        if self.dropped_events > 0 {
+            let warning = format!(
+                "the module dropped {} records of holds and hits",
+                self.dropped_events
+            );
+            self.output
+                .records
+                .extra(Extra::Warning(warning.as_bytes()));
+        }
         let mut summary = self.summary;
         summary.trace = self.buffers.total;
         summary.lost_records = self.output.lost_records + self.dropped_events;

@@ -67,6 +67,12 @@ impl Options {
         self.triggers.iter().any(|&(_, action)| action == wanted)
     }
 
+    pub(super) fn is_filtered(&self) -> bool {
+        self.ranges
+            .iter()
+            .any(|&(_, kind)| kind == RangeKind::Filter)
+    }
+
     pub(super) fn wishes(&self, holds: bool) -> Vec<(Place, Purpose)> {
         let ranges = self
             .ranges
@@ -133,12 +139,8 @@ impl Options {
         if cpus.pt.contains(PtCapabilities::PTWRITE) {
             config.options |= PtOptions::PTWRITE;
         }
-        let is_filtered = self
-            .ranges
-            .iter()
-            .any(|&(_, kind)| kind == RangeKind::Filter);
         self.timing
-            .suited(is_filtered)
+            .suited(self.is_filtered())
             .apply(session, &mut config)?;
         Ok((config, cpus.pt_ranges))
     }

@@ -3,7 +3,6 @@
 //! Quick questions to ELF files, for which no table of functions is needed.
 
 use std::fs::File;
-use std::path::Path;
 
 use memmap2::Mmap;
 use object::{Object, ObjectSegment, ObjectSymbol};
@@ -34,23 +33,7 @@ pub fn exported(file: &File, name: &str) -> Option<u64> {
     })
 }
 
-/// Whether a program may call a function whose name begins with one of `prefixes`. Only the
-/// imports of a dynamically linked one can rule that out.
-pub fn may_call(path: &Path, prefixes: &[&str]) -> bool {
-    let judge = || {
-        let image = map(&super::proc::open_regular(path)?)?;
-        let elf = object::File::parse(&*image).ok()?;
-        let imports = elf
-            .dynamic_symbols()
-            .filter(|symbol| symbol.is_undefined() && symbol.is_global());
-        let imports: Vec<_> = imports.filter_map(|symbol| symbol.name().ok()).collect();
-        let is_wanted = |name: &&str| prefixes.iter().any(|prefix| name.starts_with(prefix));
-        Some(imports.is_empty() || imports.iter().any(is_wanted))
-    };
-    judge().unwrap_or(true)
-}
-
-/// The GNU build id among the ELF notes of `/sys/kernel/notes`.
+/// The GNU build id among the ELF notes of a file such as `/sys/kernel/notes`.
 pub fn build_id_in_notes(mut notes: &[u8]) -> Option<Vec<u8>> {
     const BUILD_ID: usize = 3;
     loop {

@@ -6,6 +6,8 @@ use std::fs;
 use std::ops::Range;
 
 use anyhow::{Context, Result, ensure};
+use hypertrace_proc::kallsyms;
+use hypertrace_trace::means_function;
 use rangemap::RangeSet;
 
 /// How far a function is taken to reach when no symbol follows it closely.
@@ -39,35 +41,21 @@ impl Kallsyms {
     }
 
     fn parse(text: String) -> Self {
-        let (mut functions, mut starts, mut position) = (Vec::new(), Vec::new(), 0);
-        for line in text.split_inclusive('\n') {
-            let whole = position..position + line.len();
-            position = whole.end;
-            // "ADDRESS TYPE NAME", then for a module a tab and "[MODULE]".
-            let address = line
-                .get(..16)
-                .and_then(|hex| u64::from_str_radix(hex, 16).ok());
-            let (Some(address @ 1..), Some(rest)) = (address, line.get(19..)) else {
-                continue;
-            };
-            starts.push(address);
-            if matches!(line.as_bytes()[17], b't' | b'T' | b'w' | b'W')
-                && !rest.starts_with("__pfx_")
-            {
-                let (name, module) = rest
-                    .trim_end()
-                    .split_once("\t[")
-                    .unwrap_or((rest.trim_end(), ""));
-                let name = whole.start + 19..whole.start + 19 + name.len();
-                let module = match module.trim_end_matches(']').len() {
-                    0 => 0..0,
-                    size => name.end + 2..name.end + 2 + size,
-                };
+        let (mut functions, mut starts) = (Vec::new(), Vec::new());
+        let place = |part: &str| {
+            let start = part.as_ptr().addr() - text.as_ptr().addr();
+            start..start + part.len()
+        };
+        for line in kallsyms::parse(&text) {
+            starts.push(line.address);
+            if line.is_code() && !line.name.starts_with("__pfx_") {
                 functions.push(Function {
-                    code: address..address,
-                    line: whole,
-                    name,
-                    module,
+                    code: line.address..line.address,
+                    line: place(line.text),
+                    name: place(line.name),
+                    module: line
+                        .module
+                        .map_or(0..0, |name| place(name.trim_matches(['[', ']']))),
                 });
             }
         }
@@ -90,23 +78,25 @@ impl Kallsyms {
         }
     }
 
-    /// The functions called `name`, each with its module.
-    pub fn functions(&self, name: &str) -> impl Iterator<Item = (Range<u64>, &str)> {
-        let named = self.functions.iter().filter(move |function| {
-            let rest = self.text[function.name.clone()].strip_prefix(name);
-            // The compiler's specialised copies count.
-            rest.is_some_and(|rest| {
-                rest.is_empty()
-                    || [".isra.", ".constprop.", ".llvm."]
-                        .iter()
-                        .any(|suffix| rest.starts_with(suffix))
-            })
-        });
-        named.map(|function| (function.code.clone(), self.module_of(function)))
+    /// The functions called `name` and their cold parts, each with its symbol and its module.
+    pub fn functions(&self, name: &str) -> impl Iterator<Item = (Range<u64>, &str, &str)> {
+        self.functions.iter().filter_map(move |function| {
+            let symbol = &self.text[function.name.clone()];
+            means_function(name, symbol)
+                .then(|| (function.code.clone(), symbol, self.module_of(function)))
+        })
     }
 
-    pub fn address(&self, name: &str) -> Option<u64> {
-        Some(self.functions(name).next()?.0.start)
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        self.functions
+            .iter()
+            .map(|function| self.text[function.name.clone()].to_owned())
+    }
+
+    /// The address of the function that has this very symbol.
+    pub fn address(&self, symbol: &str) -> Option<u64> {
+        let is_it = |function: &&Function| self.text[function.name.clone()] == *symbol;
+        Some(self.functions.iter().find(is_it)?.code.start)
     }
 
     /// The code of the kernel proper, or from the first to the last function of a module.
@@ -120,6 +110,18 @@ impl Kallsyms {
             .filter(|function| self.module_of(function) == name);
         let first = members.next()?;
         Some(first.code.start..members.next_back().unwrap_or(first).code.end)
+    }
+
+    /// From the start of each function of a module to the end of that page.
+    pub fn starts(&self, module: &str) -> RangeSet<u64> {
+        let members = self
+            .functions
+            .iter()
+            .filter(|function| self.module_of(function) == module);
+        let to_end_of_page = |start: u64| start..(start | (super::PAGE_SIZE - 1)).saturating_add(1);
+        members
+            .map(|function| to_end_of_page(function.code.start))
+            .collect()
     }
 
     /// Where the last function of a module starts.
@@ -170,11 +172,11 @@ mod tests {
         assert_eq!(
             found,
             [
-                (kernel..kernel + 0x30, "kernel"),
-                (module..module + 0x20, "ext4")
+                (kernel..kernel + 0x30, "read", "kernel"),
+                (module..module + 0x20, "read", "ext4")
             ]
         );
-        assert_eq!(symbols.address("readv"), Some(kernel + 0x40));
+        assert_eq!(symbols.address("readv.isra.0"), Some(kernel + 0x40));
         assert_eq!(symbols.module("ext4"), Some(module..module + 0x80));
         let (lines, code) = symbols.select(|name| name == "ext4");
         assert_eq!(lines.lines().count(), 2);

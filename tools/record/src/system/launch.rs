@@ -7,10 +7,9 @@ use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::process::ExitStatusExt;
-use std::path::PathBuf;
 use std::process::ExitStatus;
+use std::ptr;
 use std::time::Duration;
-use std::{env, ptr};
 
 use super::checked;
 
@@ -100,17 +99,6 @@ impl Child {
             verdict,
             status: None,
         })
-    }
-
-    /// The file that will be executed, if there is one.
-    pub fn program(&self) -> Option<PathBuf> {
-        if self.program.as_bytes().contains(&b'/') {
-            return Some(self.program.clone().into());
-        }
-        let folders = env::var_os("PATH")?;
-        env::split_paths(&folders)
-            .map(|folder| folder.join(&self.program))
-            .find(|path| path.is_file())
     }
 
     fn open_gate(

@@ -1,14 +1,14 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! What Linux tells and does: `/proc`, perf events, signals, child processes.
+//! What Linux tells and does: the kernel's memory, perf events, signals, child processes.
 
 pub mod cpus;
 pub mod elf;
+pub mod hotplug;
 pub mod kallsyms;
 pub mod kcore;
 pub mod launch;
 pub mod perf;
-pub mod proc;
 pub mod signals;
 
 use std::fs::File;
@@ -20,7 +20,7 @@ use std::time::Duration;
 use anyhow::Context;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-pub const PAGE_SIZE: u64 = 4096;
+pub use hypertrace_proc::{self as proc, PAGE_SIZE};
 
 /// Waits until one of `files` is readable or the time is up, and tells which are.
 pub fn wait<'f>(

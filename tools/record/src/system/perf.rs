@@ -2,41 +2,47 @@
 
 //! perf's `dummy` event, which counts nothing but reports mappings, tasks and context switches.
 
+use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::{fs, io};
 
-use hypertrace_perfdata::write::{Clock, SAMPLE_TYPE, Stamp};
+use hypertrace_perfdata::write::{Clock, SAMPLE_TYPE, Stamp, request_tasks};
 use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::bindings::{self as sys, perf_event_attr, perf_event_mmap_page};
+use perf_event_open_sys::{ioctls, perf_event_open};
 use rustix::time::{ClockId, clock_gettime};
 
-use super::{PAGE_SIZE, checked, cpus};
-
-// Flags of `perf_event_attr`.
-pub const FROM_EXEC: u64 = 1 << 0 | 1 << 12;
-pub const CHILDREN: u64 = 1 << 1;
-pub const THREADS: u64 = CHILDREN | 1 << 35;
-/// mmap, comm, task, mmap2, comm_exec and build_id.
-pub const TASKS: u64 = 1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24 | 1 << 34;
-pub const SWITCHES: u64 = 1 << 26;
-/// ksymbol and text_poke.
-pub const KERNEL_CODE: u64 = 1 << 29 | 1 << 33;
-/// exclude_kernel, watermark and sample_id_all.
-const ALWAYS: u64 = 1 << 5 | 1 << 14 | 1 << 18;
-const USE_CLOCKID: u64 = 1 << 25;
+use super::{PAGE_SIZE, checked, cpus, proc};
 
 /// The most that `perf_event_mlock_kb` allows by default, per CPU.
 const RING_SIZE: u64 = 512 << 10;
-const FLAG_CLOSE_ON_EXEC: u64 = 8;
-const SET_OUTPUT: libc::Ioctl = 0x2405;
 
-// Offsets in `perf_event_mmap_page`.
-const CAPABILITIES: usize = 40;
-const SHIFT_AND_MULT: usize = 48;
-const TIME_ZERO: usize = 64;
-const DATA_HEAD: usize = 1024;
-const DATA_TAIL: usize = 1032;
-const HAS_TIME_ZERO: u64 = 1 << 4;
+const DATA_HEAD: usize = offset_of!(perf_event_mmap_page, data_head);
+const DATA_TAIL: usize = offset_of!(perf_event_mmap_page, data_tail);
+
+/// What an event reports.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub struct Reports {
+    /// Mappings, names, forks and exits.
+    pub tasks: bool,
+    pub switches: bool,
+    /// The kernel's new code and its patches.
+    pub kernel_code: bool,
+}
+
+/// Whom an event is about.
+#[derive(Clone, Copy)]
+pub enum Whose {
+    Everyone,
+    Thread(u32),
+    /// A thread, and those that it creates.
+    Family {
+        tid: u32,
+        children: bool,
+        from_exec: bool,
+    },
+}
 
 /// The clock that stamps the records.
 #[derive(Clone, Copy, Debug)]
@@ -53,14 +59,23 @@ impl Timebase {
             clock: Clock::default(),
             is_exact: true,
         };
-        let ring = Ring::new(probe.open(Some(0), None, 0).map_err(explain)?, 0)?;
-        let word = |offset| ring.word(offset).load(Ordering::Relaxed);
-        if word(CAPABILITIES) & HAS_TIME_ZERO != 0 {
-            let scale = word(SHIFT_AND_MULT);
+        let own = probe.open(Whose::Thread(0), None, Reports::default());
+        let ring = Ring::new(own.map_err(explain)?, 0)?;
+        // SAFETY: The mapping begins with this structure. Its fields of time are fixed, and any bits
+        // are valid for the union.
+        let (page, capabilities) = unsafe {
+            let page = ring
+                .map
+                .as_ptr()
+                .cast::<perf_event_mmap_page>()
+                .read_volatile();
+            (page, page.__bindgen_anon_1.__bindgen_anon_1)
+        };
+        if capabilities.cap_user_time_zero() != 0 {
             let clock = Clock {
-                zero: word(TIME_ZERO),
-                mult: (scale >> 32) as u32,
-                shift: (scale >> 16) as u16,
+                zero: page.time_zero,
+                mult: page.time_mult,
+                shift: page.time_shift,
             };
             return Ok(Self {
                 clock,
@@ -90,39 +105,59 @@ impl Timebase {
         self.clock.time(cpus::tsc())
     }
 
-    /// An event for a thread or for all, on a CPU or on any.
-    pub fn open(&self, tid: Option<u32>, cpu: Option<u32>, flags: u64) -> io::Result<OwnedFd> {
-        let (software, dummy) = (1, 9);
-        let mut attribute = [0u64; 16];
-        attribute[0] = software | (size_of_val(&attribute) as u64) << 32;
-        attribute[1] = dummy;
-        attribute[3] = SAMPLE_TYPE;
-        attribute[5] = flags | ALWAYS;
-        attribute[6] = RING_SIZE / 4;
-        if !self.is_exact {
-            attribute[5] |= USE_CLOCKID;
-            attribute[11] = (libc::CLOCK_MONOTONIC_RAW as u64) << 32;
+    /// An event on a CPU, or on any.
+    pub fn open(&self, whose: Whose, cpu: Option<u32>, reports: Reports) -> io::Result<OwnedFd> {
+        let mut event = perf_event_attr::default();
+        event.type_ = sys::PERF_TYPE_SOFTWARE;
+        event.size = sys::PERF_ATTR_SIZE_VER7;
+        event.config = sys::PERF_COUNT_SW_DUMMY.into();
+        event.sample_type = SAMPLE_TYPE;
+        event.set_sample_id_all(1);
+        event.set_exclude_kernel(1);
+        event.set_watermark(1);
+        event.__bindgen_anon_2.wakeup_watermark = RING_SIZE as u32 / 4;
+        if reports.tasks {
+            request_tasks(&mut event);
         }
-        let [tid, cpu, group] = [tid, cpu, None].map(|id| id.map_or(-1, i64::from));
-        // SAFETY: The attribute has the size that it states, and the descriptor is new.
-        unsafe {
-            let event = libc::syscall(
-                libc::SYS_perf_event_open,
-                attribute.as_mut_ptr(),
+        event.set_context_switch(reports.switches.into());
+        event.set_ksymbol(reports.kernel_code.into());
+        event.set_text_poke(reports.kernel_code.into());
+        if !self.is_exact {
+            event.set_use_clockid(1);
+            event.clockid = libc::CLOCK_MONOTONIC_RAW;
+        }
+        let tid = match whose {
+            Whose::Everyone => -1,
+            Whose::Thread(tid) => tid as i32,
+            Whose::Family {
                 tid,
-                cpu,
-                group,
-                FLAG_CLOSE_ON_EXEC,
-            );
-            Ok(OwnedFd::from_raw_fd(checked(event)? as i32))
+                children,
+                from_exec,
+            } => {
+                event.set_inherit(1);
+                event.set_inherit_thread((!children).into());
+                event.set_disabled(from_exec.into());
+                event.set_enable_on_exec(from_exec.into());
+                tid as i32
+            }
+        };
+        let (cpu, flags) = (
+            cpu.map_or(-1, |cpu| cpu as i32),
+            sys::PERF_FLAG_FD_CLOEXEC.into(),
+        );
+        // SAFETY: The attribute has at least the size that it states, and the descriptor is new.
+        unsafe {
+            Ok(OwnedFd::from_raw_fd(checked(perf_event_open(
+                &mut event, tid, cpu, -1, flags,
+            ))?))
         }
     }
 }
 
 /// Adds the remedy to a failure to open an event.
 pub fn explain(error: io::Error) -> anyhow::Error {
-    let paranoid = fs::read_to_string("/proc/sys/kernel/perf_event_paranoid").unwrap_or_default();
-    let remedy = match (error.raw_os_error(), paranoid.trim().parse::<i32>()) {
+    let paranoid = proc::sysctl("kernel/perf_event_paranoid").unwrap_or_default();
+    let remedy = match (error.raw_os_error(), paranoid.parse::<i32>()) {
         (Some(libc::EACCES | libc::EPERM), Ok(level @ 3..)) => format!(
             "kernel.perf_event_paranoid is {level}, which on Debian and Ubuntu overrides CAP_PERFMON; \
              run as root, or run `sudo sysctl kernel.perf_event_paranoid=2`"
@@ -161,12 +196,11 @@ impl Ring {
 
     pub fn receive(&self, event: &OwnedFd) -> io::Result<()> {
         // SAFETY: This ioctl takes a descriptor, not a pointer.
-        checked(unsafe { libc::ioctl(event.as_raw_fd(), SET_OUTPUT, self.event.as_raw_fd()) })
-            .map(drop)
+        checked(unsafe { ioctls::SET_OUTPUT(event.as_raw_fd(), self.event.as_raw_fd()) }).map(drop)
     }
 
     fn word(&self, offset: usize) -> &AtomicU64 {
-        // SAFETY: Every offset above is aligned and in the first page, which lives as long as self.
+        // SAFETY: Both offsets above are aligned and in the first page, which lives as long as self.
         unsafe { AtomicU64::from_ptr(self.map.as_mut_ptr().add(offset).cast()) }
     }
 

@@ -3,6 +3,7 @@
 //! An ELF file.
 
 use std::ffi::OsStr;
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
@@ -12,9 +13,10 @@ use std::sync::{Arc, OnceLock};
 use object::{Architecture, BinaryFormat, Object, ObjectSegment};
 
 use super::bytes::Bytes;
+use super::dwarf::Dwarf;
 use super::search::Search;
 use super::symbols::Table;
-use super::{elf, names};
+use super::{elf, names, plt};
 
 const PAGE_MASK: u64 = 0xfff;
 
@@ -25,6 +27,17 @@ pub(crate) struct Segment {
     pub executable: bool,
 }
 
+/// A function that answers to a name.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Found {
+    /// Its name, with the parameters if the symbol has them.
+    pub signature: String,
+    /// Its code, as offsets in the file. The first part begins with the entry; the others are those
+    /// that the compiler moved away as unlikely.
+    pub parts: Vec<Range<u64>>,
+}
+
 /// An x86 executable or shared library.
 ///
 /// Ranges are offsets in the file, which a mapping turns into addresses whatever ASLR does. A
@@ -33,15 +46,16 @@ pub struct Binary {
     pub(crate) bytes: Bytes,
     /// Where the program found the file.
     home: PathBuf,
-    /// Where we found it, unless it came from memory.
-    found: Option<PathBuf>,
     search: Arc<Search>,
     build_id: Vec<u8>,
     has_dwarf: bool,
     pub(crate) segments: Vec<Segment>,
     /// The link-time address of the first page.
     pub(crate) base: u64,
+    /// The link-time address at which it starts.
+    pub(super) entry: u64,
     debug: OnceLock<Option<(PathBuf, Bytes)>>,
+    dwarf: OnceLock<Option<Dwarf>>,
     table: OnceLock<Table>,
 }
 
@@ -51,10 +65,13 @@ impl Binary {
         Self::open_as(path.as_ref(), path.as_ref(), Arc::default())
     }
 
+    /// Reads `file`, which a program knows as `home`. Its debug files are looked for by `search`.
+    pub fn read(file: &File, home: &Path, search: Search) -> io::Result<Self> {
+        Self::parse(Bytes::map_file(file)?, home, Arc::new(search))
+    }
+
     pub(crate) fn open_as(found: &Path, home: &Path, search: Arc<Search>) -> io::Result<Self> {
-        let mut binary = Self::parse(Bytes::map(found)?, home, search)?;
-        binary.found = Some(found.to_owned());
-        Ok(binary)
+        Self::parse(Bytes::map(found)?, home, search)
     }
 
     pub(crate) fn parse(bytes: Bytes, home: &Path, search: Arc<Search>) -> io::Result<Self> {
@@ -86,7 +103,8 @@ impl Binary {
             has_dwarf: file.has_debug_symbols(),
             segments,
             home: home.to_owned(),
-            found: None,
+            entry: file.entry(),
+            dwarf: OnceLock::new(),
             search,
             debug: OnceLock::new(),
             table: OnceLock::new(),
@@ -99,33 +117,52 @@ impl Binary {
         &self.build_id
     }
 
+    /// A hash of the whole file, which identifies one that has no build id.
+    pub fn digest(&self) -> [u8; 16] {
+        xxhash_rust::xxh3::xxh3_128(&self.bytes).to_be_bytes()
+    }
+
     /// The executable parts of the file.
     pub fn code(&self) -> Vec<Range<u64>> {
         let executable = self.segments.iter().filter(|segment| segment.executable);
         executable.map(|segment| segment.file.clone()).collect()
     }
 
-    /// The functions called `name`, which may be mangled, demangled, lack its namespaces, or be
-    /// the `sub_OFFSET` of stripped code. Separate debug files count.
+    /// The code of the [`functions`](Self::functions) called `name`.
     pub fn find(&self, name: &str) -> Vec<Range<u64>> {
+        self.functions(name)
+            .into_iter()
+            .flat_map(|found| found.parts)
+            .collect()
+    }
+
+    /// The functions called `name`, which may be mangled, demangled, lack its namespaces, have C++
+    /// parameters, or be the `sub_OFFSET` of stripped code. Separate debug files count.
+    pub fn functions(&self, name: &str) -> Vec<Found> {
         let offset = name
             .strip_prefix("sub_")
             .and_then(|hex| u64::from_str_radix(hex, 16).ok());
-        let entries = self.table().entries().iter().filter(|entry| {
-            offset == Some(entry.range.start.wrapping_sub(self.base))
-                || entry.names.iter().any(|symbol| names::means(name, symbol))
-        });
-        entries
-            .filter_map(|entry| {
-                let (start, limit) = self.in_file(entry.range.start)?;
-                Some(
-                    start
-                        ..start
-                            .saturating_add(entry.range.end - entry.range.start)
-                            .min(limit),
-                )
-            })
-            .collect()
+        let (table, mut found) = (self.table(), Vec::new());
+        for (index, entry) in table.entries().iter().enumerate() {
+            let named = entry.names.iter().find(|symbol| names::means(name, symbol));
+            if named.is_none() && offset != Some(entry.range.start.wrapping_sub(self.base)) {
+                continue;
+            }
+            let in_file = |range: &Range<u64>| {
+                let (start, limit) = self.in_file(range.start)?;
+                Some(start..start.saturating_add(range.end - range.start).min(limit))
+            };
+            let parts = Vec::from_iter(table.parts(index).filter_map(in_file));
+            let signature = named.map_or(name.to_owned(), |symbol| names::signature(symbol));
+            found.extend((!parts.is_empty()).then_some(Found { signature, parts }));
+        }
+        found
+    }
+
+    /// The names of all the functions, demangled.
+    pub fn names(&self) -> impl Iterator<Item = String> {
+        let symbols = self.table().entries().iter().flat_map(|entry| &entry.names);
+        symbols.map(|symbol| names::demangle(symbol))
     }
 
     /// Turns a module offset into an offset in the file.
@@ -175,12 +212,47 @@ impl Binary {
         self.debug.get_or_init(find).as_ref()
     }
 
-    /// The file that holds the line tables.
-    pub(super) fn dwarf_file(&self) -> Option<&Path> {
+    /// The separate debug file, and the one that it shares with others, as far as they are found.
+    pub fn debug_paths(&self) -> [Option<(PathBuf, Vec<u8>)>; 2] {
+        let own = self
+            .debug_file()
+            .map(|(path, _)| (path.clone(), self.build_id.clone()));
+        [own, self.supplement().map(|(path, id, _)| (path, id))]
+    }
+
+    /// The file that holds the line tables, and its path.
+    fn dwarf_file(&self) -> (&Path, &Bytes) {
         match self.debug_file() {
-            Some((path, _)) if !self.has_dwarf => Some(path),
-            _ => self.found.as_deref(),
+            Some((path, bytes)) if !self.has_dwarf => (path, bytes),
+            _ => (&self.home, &self.bytes),
         }
+    }
+
+    /// The file of `.gnu_debugaltlink`, with its path and build id.
+    fn supplement(&self) -> Option<(PathBuf, Vec<u8>, Bytes)> {
+        let (home, bytes) = self.dwarf_file();
+        let (link, id) = object::File::parse(&**bytes)
+            .ok()?
+            .gnu_debugaltlink()
+            .ok()??;
+        let places = self
+            .search
+            .supplements(home, id, OsStr::from_bytes(link).as_ref());
+        places.into_iter().find_map(|path| {
+            let bytes = Bytes::map(&path).ok()?;
+            let fits = object::File::parse(&*bytes).ok()?.build_id() == Ok(Some(id));
+            fits.then(|| (path, id.to_vec(), bytes))
+        })
+    }
+
+    pub(super) fn dwarf(&self) -> Option<&Dwarf> {
+        let load = || {
+            Dwarf::load(
+                self.dwarf_file().1.clone(),
+                self.supplement().map(|found| found.2),
+            )
+        };
+        self.dwarf.get_or_init(load).as_ref()
     }
 
     pub(super) fn table(&self) -> &Table {
@@ -195,7 +267,8 @@ impl Binary {
             {
                 symbols.extend(elf::symbols(&debug));
             }
-            symbols.extend(elf::plt_entries(&file, &symbols));
+            symbols.extend(elf::mini_debug_symbols(&file).unwrap_or_default());
+            symbols.extend(plt::entries(&file, &symbols));
             symbols.extend(elf::unwind_ranges(&file).unwrap_or_default());
             Table::new(symbols)
         })

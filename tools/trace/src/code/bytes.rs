@@ -44,10 +44,13 @@ impl Bytes {
         }
     }
 
-    /// Shares `part`, which must be borrowed from `self`.
+    /// Shares `part` if it is borrowed from `self`, and otherwise copies it.
     pub fn share(&self, part: &[u8]) -> Self {
         let start = part.as_ptr().addr().wrapping_sub(self.as_ptr().addr());
-        self.slice(start..start.saturating_add(part.len()))
+        match start < self.len() {
+            true => self.slice(start..start + part.len()),
+            false => Self::new(part.to_vec()),
+        }
     }
 }
 

@@ -8,14 +8,18 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
+use hypertrace_perfdata::extra::Window;
+
 use super::binary::Binary;
 use super::bytes::Bytes;
-use super::module::Module;
+use super::module::{Identity, Module};
 use super::search::{Search, hex};
-use super::space::{Mapping, Space, span};
+use super::space::{Captured, Content, Cuts, Mapping, Space, span};
 use super::symbols::{Symbol, parse_kallsyms};
+use super::timeline::Span;
 
 pub(crate) const KERNEL: &str = "[kernel]";
+
 /// How far the last symbol of a module is taken to reach.
 const LAST_SYMBOL_SIZE: u64 = 64 << 10;
 
@@ -25,11 +29,23 @@ pub(crate) fn is_kernel(address: u64) -> bool {
 }
 
 /// A change that the kernel made to its own code.
+#[derive(Clone)]
 pub(crate) struct Poke {
-    pub time: u64,
     pub address: u64,
     pub old: Bytes,
     pub new: Bytes,
+}
+
+/// What happened to the kernel's code during the recording.
+pub(crate) enum KernelChange {
+    Poke(Poke),
+    /// It generated a function, such as a BPF program.
+    Generated(Symbol),
+    /// It freed one.
+    Gone(Range<u64>),
+    Content(Range<u64>, Content),
+    /// Lines of `/proc/kallsyms`.
+    Symbols(Bytes),
 }
 
 /// What a recording says about the kernel. It is only worked through if the kernel was traced.
@@ -42,20 +58,22 @@ pub(crate) struct Kernel {
     pub folder: Option<PathBuf>,
     /// Pieces of whole lines.
     pub kallsyms: Vec<Bytes>,
-    pub generated: Vec<Symbol>,
     pub modules: Vec<(Range<u64>, String)>,
-    pub captured: Vec<(u64, Bytes)>,
-    /// Files that the user named.
-    pub overrides: Vec<(Range<u64>, Mapping)>,
+    /// The build ids of modules, by when their symbols were read and by an address in them.
+    pub module_ids: BTreeMap<(u64, u64), Vec<u8>>,
+    /// Copies of which it is not known since when they hold.
+    pub originals: Vec<Captured>,
     /// In the order of time.
-    pub pokes: Vec<Poke>,
-    pub(super) loaded: OnceLock<Loaded>,
+    changes: Vec<(Window, KernelChange)>,
+    pub cuts: Cuts,
+    has_pokes: bool,
+    loaded: OnceLock<Loaded>,
 }
 
 pub(super) struct Loaded {
     pub space: Space,
-    /// Indices of `pokes`, in the order of their addresses.
-    by_address: Vec<usize>,
+    /// Each with its time and number, in the order of their addresses.
+    pokes: Vec<((u64, usize), Poke)>,
     longest_poke: u64,
 }
 
@@ -64,6 +82,16 @@ fn read_text(path: &Path) -> Option<String> {
 }
 
 impl Kernel {
+    pub fn change(&mut self, since: Window, change: KernelChange) {
+        self.cuts.add(since);
+        self.has_pokes |= matches!(change, KernelChange::Poke(_));
+        self.changes.push((since, change));
+    }
+
+    pub(super) fn has_pokes(&self) -> bool {
+        self.has_pokes
+    }
+
     /// How far KASLR moved the traced kernel from the one that `kallsyms` describes.
     fn slide(&self, kallsyms: &str) -> u64 {
         let slide = self.anchor.as_ref().and_then(|(name, address)| {
@@ -94,7 +122,23 @@ impl Kernel {
         })
     }
 
-    fn map_symbols(&self, kallsyms: &str, space: &mut Space) {
+    /// The module of `symbols`, which are in order and were read at `time`.
+    fn module(&self, name: &str, symbols: Vec<Symbol>, time: u64, search: &Arc<Search>) -> Mapping {
+        let (first, last) = (symbols[0].address, symbols[symbols.len() - 1].address);
+        let build_id = match name {
+            KERNEL => Some(&self.build_id),
+            _ => self
+                .module_ids
+                .range((time, first)..=(time, last))
+                .next()
+                .map(|(_, id)| id),
+        };
+        let identity = build_id.filter(|id| !id.is_empty());
+        let identity = identity.map(|id| Identity::new(id.clone(), search));
+        Mapping::memory(Module::memory(name, first, symbols).built_as(identity))
+    }
+
+    fn map_symbols(&self, kallsyms: &str, since: Window, search: &Arc<Search>, space: &mut Space) {
         let slide = self.slide(kallsyms);
         let mut symbols: Vec<_> = parse_kallsyms(kallsyms)
             // Another boot says nothing about where modules are in this one.
@@ -103,59 +147,78 @@ impl Kernel {
                 let address = symbol.address.wrapping_add(slide);
                 (Symbol { address, ..symbol }, module.unwrap_or(KERNEL))
             })
-            .chain(
-                self.generated
-                    .iter()
-                    .map(|symbol| (symbol.clone(), "[bpf]")),
-            )
             .collect();
         symbols.sort_by_key(|(symbol, _)| symbol.address);
 
         // The code of a module need not be in one piece.
         let mut ranges = Vec::new();
-        let mut members: BTreeMap<&str, Vec<Symbol>> = BTreeMap::new();
         for run in symbols.chunk_by(|a, b| a.1 == b.1) {
-            let ((first, name), (last, _)) = (&run[0], &run[run.len() - 1]);
-            ranges.push((
-                first.address..last.address.saturating_add(LAST_SYMBOL_SIZE),
-                *name,
-            ));
-            members
-                .entry(name)
-                .or_default()
-                .extend(run.iter().map(|(symbol, _)| symbol.clone()));
+            ranges.push((run[0].0.address, run[run.len() - 1].0.address, run[0].1));
         }
-        let modules: BTreeMap<_, _> = members
-            .into_iter()
-            .map(|(name, symbols)| {
-                (
-                    name,
-                    Arc::new(Module::memory(name, symbols[0].address, symbols)),
-                )
-            })
-            .collect();
-        for (range, name) in ranges {
+        let mut members: BTreeMap<&str, Vec<Symbol>> = BTreeMap::new();
+        for (symbol, name) in symbols {
+            members.entry(name).or_default().push(symbol);
+        }
+        let module = |(name, symbols)| (name, self.module(name, symbols, since.latest, search));
+        let modules = BTreeMap::from_iter(members.into_iter().map(module));
+        for (first, last, name) in ranges {
+            let end = match since.latest {
+                0 => last.saturating_add(LAST_SYMBOL_SIZE),
+                // It must not cover a module that is there already. Its own code has just come.
+                _ => space.contents.during(last, Span::at(since.latest)).1,
+            };
             space.map(
-                range,
-                Mapping {
-                    module: modules[name].clone(),
-                    bias: 0,
-                },
+                first..end.min(last.saturating_add(LAST_SYMBOL_SIZE)),
+                since,
+                &modules[name],
             );
         }
     }
 
-    fn load(&self, search: &Search) -> Loaded {
-        let mut space = Space::default();
-        for (range, name) in &self.modules {
-            let module = Arc::new(Module::memory(name, range.start, Vec::new()));
-            space.map(range.clone(), Mapping { module, bias: 0 });
+    fn replay(&self, search: &Arc<Search>, space: &mut Space) {
+        let mut generated = BTreeMap::new();
+        for (since, change) in &self.changes {
+            match change {
+                KernelChange::Poke(Poke { address, old, new }) if old.is_empty() => {
+                    let copy = Captured {
+                        address: *address,
+                        bytes: new.clone(),
+                    };
+                    generated.remove(address);
+                    space.change(copy.range(), *since, &Content::Copied(copy));
+                }
+                KernelChange::Poke(_) => {}
+                KernelChange::Generated(symbol) => {
+                    let range = span(symbol.address, symbol.size as usize);
+                    let module = Module::memory("[bpf]", symbol.address, vec![symbol.clone()]);
+                    space.map(range.clone(), *since, &Mapping::memory(module));
+                    space.change(range, *since, &Content::Original);
+                    generated.insert(symbol.address, *since);
+                }
+                KernelChange::Gone(range) => {
+                    // The copy of the whole kernel may be from after this.
+                    if let Some(uncopied) = generated.remove(&range.start) {
+                        space.change(range.clone(), uncopied, &Content::Unknown);
+                    }
+                    space.change(range.clone(), *since, &Content::Freed);
+                }
+                KernelChange::Content(range, content) => {
+                    generated.remove(&range.start);
+                    space.change(range.clone(), *since, content);
+                }
+                KernelChange::Symbols(text) => {
+                    self.map_symbols(&String::from_utf8_lossy(text), *since, search, space)
+                }
+            }
         }
+    }
+
+    fn load(&self, search: &Arc<Search>) -> Loaded {
+        let mut space = Space::default();
         let folder = self.find_folder(search);
         let saved = || {
             let beside = folder.iter().map(|folder| folder.join("kallsyms"));
-            beside
-                .chain(search.cached(&self.build_id, "kallsyms"))
+            (beside.chain(search.cached(&self.build_id, "kallsyms")))
                 .find_map(|path| read_text(&path))
         };
         let kallsyms = match &self.kallsyms[..] {
@@ -165,62 +228,86 @@ impl Kernel {
                 .map(|piece| String::from_utf8_lossy(piece))
                 .collect(),
         };
-        self.map_symbols(&kallsyms, &mut space);
-        for (range, mapping) in &self.overrides {
-            space.map(range.clone(), mapping.clone());
-        }
+        self.map_symbols(&kallsyms, Window::default(), search, &mut space);
         if let Some(Ok(core)) = folder.map(|folder| Binary::open(folder.join("kcore"))) {
             for segment in &core.segments {
-                let file = segment.file.start as usize..segment.file.end as usize;
-                space.capture(segment.address, core.bytes.slice(file));
+                let bytes = core
+                    .bytes
+                    .slice(segment.file.start as usize..segment.file.end as usize);
+                space.add_original(Captured {
+                    address: segment.address,
+                    bytes,
+                });
             }
         }
-        for (address, bytes) in &self.captured {
-            space.capture(*address, bytes.clone());
-        }
-        for trampoline in self.pokes.iter().filter(|poke| poke.old.is_empty()) {
-            space.capture(trampoline.address, trampoline.new.clone());
-        }
-        let mut by_address: Vec<_> = (0..self.pokes.len()).collect();
-        by_address.sort_by_key(|&index| self.pokes[index].address);
-        let sizes = self
-            .pokes
+        self.originals
             .iter()
-            .map(|poke| poke.old.len().max(poke.new.len()));
+            .for_each(|copy| space.add_original(copy.clone()));
+        self.replay(search, &mut space);
+        for (range, name) in self.modules.iter().rev() {
+            let module = Module::memory(name, range.start, Vec::new());
+            space.map_rest(range.clone(), &Mapping::memory(module));
+        }
+
+        let numbered = self.changes.iter().enumerate();
+        let mut pokes = Vec::from_iter(numbered.filter_map(
+            |(number, (since, change))| match change {
+                KernelChange::Poke(poke) if !poke.old.is_empty() && !poke.new.is_empty() => {
+                    Some(((since.latest, number), poke.clone()))
+                }
+                _ => None,
+            },
+        ));
+        pokes.sort_by_key(|(_, poke)| poke.address);
+        let sizes = pokes
+            .iter()
+            .map(|(_, poke)| poke.old.len().max(poke.new.len()));
+        let longest_poke = sizes.max().unwrap_or(0) as u64;
         Loaded {
             space,
-            by_address,
-            longest_poke: sizes.max().unwrap_or(0) as u64,
+            pokes,
+            longest_poke,
         }
     }
 
-    pub(super) fn loaded(&self, search: &Search) -> &Loaded {
+    pub(super) fn loaded(&self, search: &Arc<Search>) -> &Loaded {
         self.loaded.get_or_init(|| self.load(search))
     }
+}
 
-    /// Turns `code`, whenever it was copied, into what it was after the first `applied` pokes.
-    pub(super) fn patch(&self, loaded: &Loaded, applied: usize, address: u64, code: &mut [u8]) {
+impl Loaded {
+    /// Turns `code`, whenever it was copied, into what it was during `time`. Returns how much of it
+    /// stayed the same all that time.
+    pub fn patch(&self, time: Span, address: u64, code: &mut [u8]) -> usize {
         let range = span(address, code.len());
-        let position = |limit| {
-            loaded
-                .by_address
-                .partition_point(|&index| self.pokes[index].address < limit)
+        let position = |limit| self.pokes.partition_point(|(_, poke)| poke.address < limit);
+        let near = position(address.saturating_sub(self.longest_poke))..position(range.end);
+        // A poke is of the code that was there at its time, which other code may have replaced.
+        let version = |at, time| self.space.contents.during(at, Span::at(time)).0.as_ptr();
+        let is_current = |((when, _), poke): &&((u64, usize), Poke)| {
+            version(poke.address, *when) == version(poke.address, time.from)
         };
-        let near = position(address.saturating_sub(loaded.longest_poke))..position(range.end);
-        let mut near = loaded.by_address[near].to_vec();
-        near.sort_unstable();
-        let (past, future) = near.split_at(near.partition_point(|&index| index < applied));
+        let mut near = Vec::from_iter(self.pokes[near].iter().filter(is_current));
+        near.sort_unstable_by_key(|(order, _)| *order);
+        let (past, future) =
+            near.split_at(near.partition_point(|((when, _), _)| *when <= time.from));
         let undone = future
             .iter()
             .rev()
-            .map(|&index| (index, &self.pokes[index].old));
-        let done = past.iter().map(|&index| (index, &self.pokes[index].new));
-        for (index, bytes) in undone.chain(done) {
-            for (at, &byte) in span(self.pokes[index].address, bytes.len()).zip(bytes.iter()) {
+            .map(|(_, poke)| (poke.address, &poke.old));
+        for (start, bytes) in undone.chain(past.iter().map(|(_, poke)| (poke.address, &poke.new))) {
+            for (at, &byte) in span(start, bytes.len()).zip(bytes.iter()) {
                 if range.contains(&at) {
                     code[(at - address) as usize] = byte;
                 }
             }
         }
+        let meanwhile = future.iter().take_while(|((when, _), _)| *when <= time.to);
+        let changed = meanwhile.map(|(_, poke)| span(poke.address, poke.new.len()));
+        let first = changed
+            .filter(|poke| poke.end > address)
+            .map(|poke| poke.start)
+            .min();
+        first.map_or(code.len(), |first| first.saturating_sub(address) as usize)
     }
 }

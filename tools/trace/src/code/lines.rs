@@ -4,10 +4,7 @@
 
 use std::fmt;
 use std::ops::Range;
-use std::path::PathBuf;
-
-use addr2line::Loader;
-use foldhash::HashMap;
+use std::path::{Path, PathBuf};
 
 use super::{Location, Module};
 
@@ -18,6 +15,26 @@ pub struct SourceLine {
     pub file: String,
     /// The line, counted from 1.
     pub line: u32,
+}
+
+impl SourceLine {
+    /// The file on this machine. Where `file` has lost bytes that are not UTF-8, the folders tell them.
+    pub fn path(&self) -> PathBuf {
+        let mut path = PathBuf::new();
+        for part in Path::new(&self.file) {
+            let is_lossy = part.to_string_lossy().contains(char::REPLACEMENT_CHARACTER);
+            let entries = is_lossy.then(|| Path::new(".").join(&path).read_dir());
+            let mut names = entries
+                .into_iter()
+                .flatten()
+                .flatten()
+                .flatten()
+                .map(|it| it.file_name());
+            let real = names.find(|name| *part == *name.to_string_lossy());
+            path.push(real.as_deref().unwrap_or(part));
+        }
+        path
+    }
 }
 
 impl fmt::Display for SourceLine {
@@ -33,45 +50,36 @@ fn source_line(location: addr2line::Location) -> Option<SourceLine> {
     })
 }
 
-/// Looks up source lines, and keeps the debug information that it has read.
+/// Looks up source lines. Each module keeps the debug information that has been read.
 #[derive(Default)]
 pub struct Sources {
-    loaders: HashMap<PathBuf, Option<Loader>>,
+    _private: (),
 }
 
 impl Sources {
-    fn loader(&mut self, module: &Module) -> Option<&Loader> {
-        let loader = self
-            .loaders
-            .entry(module.binary()?.dwarf_file()?.to_owned());
-        loader
-            .or_insert_with_key(|file| Loader::new(file).ok())
-            .as_ref()
-    }
-
     /// The line that an instruction came from. For inlined code, that is the innermost.
     pub fn line(&mut self, location: &Location) -> Option<SourceLine> {
-        let address = location.offset.wrapping_add(location.module.base());
-        source_line(
-            self.loader(location.module)?
-                .find_location(address)
-                .ok()??,
-        )
+        let (dwarf, address) = location.module.dwarf_at(location.offset)?;
+        dwarf.with_lines(|lines| source_line(lines.find_location(address).ok()??))
     }
 
     /// Every stretch of a module's code that has a line, as module offsets.
     pub fn lines(&mut self, module: &Module) -> Vec<(Range<u64>, SourceLine)> {
-        let Some(loader) = self.loader(module) else {
+        let (mut found, Some((dwarf, parts))) = (Vec::new(), module.dwarf()) else {
             return Vec::new();
         };
-        // Code that the linker dropped keeps its lines, at address zero.
-        let rows = loader.find_location_range(module.base().max(1), u64::MAX);
-        rows.into_iter()
-            .flatten()
-            .filter_map(|(address, size, location)| {
-                let start = address.checked_sub(module.base())?;
-                Some((start..start.saturating_add(size), source_line(location)?))
-            })
-            .collect()
+        for (addresses, slide) in parts {
+            // Code that the linker dropped keeps its lines, at address zero.
+            let [first, end] =
+                [addresses.start.max(1), addresses.end].map(|at| at.wrapping_add(*slide));
+            dwarf.with_lines(|lines| {
+                let rows = lines.find_location_range(first, end).into_iter().flatten();
+                found.extend(rows.filter_map(|(address, size, location)| {
+                    let start = address.wrapping_sub(*slide).checked_sub(module.base())?;
+                    Some((start..start.saturating_add(size), source_line(location)?))
+                }))
+            });
+        }
+        found
     }
 }

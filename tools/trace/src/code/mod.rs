@@ -4,55 +4,45 @@
 
 mod binary;
 mod bytes;
+mod dwarf;
 mod elf;
 mod file_names;
+mod jit;
 mod kernel;
+mod kernel_file;
 mod lines;
 mod module;
 mod names;
+mod plt;
 mod search;
 mod space;
 mod symbolizer;
 mod symbols;
+mod timeline;
+mod view;
 
 use std::fmt;
-use std::ops::Range;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
 
-pub use binary::Binary;
+pub use binary::{Binary, Found};
 pub(crate) use bytes::Bytes;
 pub use file_names::means_file;
-pub(crate) use kernel::{KERNEL, Kernel, Poke, is_kernel};
+pub(crate) use jit::name_generated;
+pub(crate) use kernel::{KERNEL, Kernel, KernelChange, Poke, is_kernel};
 pub use lines::{SourceLine, Sources};
 pub use module::{Function, Module};
 pub(crate) use module::{Identity, Role, VDSO};
+pub use names::{means_function, nearest_names};
+pub(crate) use plt::{DISPATCH_SIZE, is_dispatch, is_return_gadget};
 pub use search::Search;
-pub(crate) use space::{Mapping, Space, span};
+pub(crate) use space::{Captured, Content, Lack, Mapping, Space, span};
 pub use symbolizer::Symbolizer;
-pub(crate) use symbols::{Binding, Symbol, parse_jit_map};
-
-/// One state of all the code that a thread can reach. Equal views show equal code.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct View {
-    /// An index of [`Code::spaces`].
-    pub(crate) space: u32,
-    /// How many of the kernel's pokes have happened.
-    pub(crate) pokes: u32,
-}
-
-impl View {
-    /// The part of the view that matters at `address`.
-    #[inline]
-    pub(crate) fn at(self, address: u64) -> u32 {
-        if is_kernel(address) {
-            self.pokes
-        } else {
-            self.space
-        }
-    }
-}
+pub(crate) use symbols::{Binding, Symbol};
+pub(crate) use timeline::Span;
+use view::Moments;
+pub use view::View;
 
 /// An address, by name. Shown as `function+0x1c (module)`, or as `module+0x11c` without a symbol.
 #[derive(Clone, Copy)]
@@ -96,6 +86,9 @@ pub(crate) struct Place {
 pub(crate) struct Code {
     /// The first is empty, and serves for unknown processes.
     pub spaces: Vec<Space>,
+    /// What the user has supplied, which takes precedence in all spaces.
+    pub overrides: Space,
+    moments: Moments,
     pub kernel: Kernel,
     pub search: Arc<Search>,
     /// Every module that has a file.
@@ -111,6 +104,8 @@ impl Code {
     pub fn new(search: Search) -> Self {
         Self {
             spaces: vec![Space::default()],
+            overrides: Space::default(),
+            moments: Moments::default(),
             kernel: Kernel::default(),
             search: Arc::new(search),
             files: Vec::new(),
@@ -121,33 +116,111 @@ impl Code {
         }
     }
 
-    fn space(&self, view: View, address: u64) -> &Space {
-        match is_kernel(address) {
-            true => &self.kernel.loaded(&self.search).space,
-            false => &self.spaces[view.space as usize],
+    /// The space that has the code of `index`, and the time of the fork if that is an ancestor's.
+    fn owner(&self, index: u32) -> (u32, Option<u64>) {
+        match self.spaces[index as usize].parent {
+            Some((parent, time)) => (parent, Some(time)),
+            None => (index, None),
         }
     }
 
-    /// How many pokes have happened by `time`, and when the next does.
-    pub fn pokes_at(&self, time: u64) -> (u32, u64) {
-        let pokes = &self.kernel.pokes;
-        let past = pokes.partition_point(|poke| poke.time <= time);
-        (
-            past as u32,
-            pokes.get(past).map_or(u64::MAX, |poke| poke.time),
-        )
+    /// Whether a space ever has code at `address`.
+    pub fn is_mapped(&self, space: u32, address: u64) -> bool {
+        self.spaces[self.owner(space).0 as usize].is_mapped(address)
+    }
+
+    /// The view of `space` during `span`, and how far the span can move before that changes.
+    pub fn view(&self, space: u32, span: Span) -> (View, u64) {
+        let (owner, forked) = self.owner(space);
+        let cuts = &self.spaces[owner as usize].cuts;
+        let (user, user_room) = match forked {
+            Some(time) => (cuts.round(Span::at(time)).0, u64::MAX),
+            None => cuts.round(span),
+        };
+        let (kernel, kernel_room) = self.kernel.cuts.round(span);
+        let view = View {
+            user: self.moments.number(owner, user),
+            kernel: self.moments.number(0, kernel),
+        };
+        (view, user_room.min(kernel_room))
+    }
+
+    fn space(&self, view: View, address: u64) -> (&Space, Span) {
+        let (space, span) = self.moments.get(view.at(address));
+        match is_kernel(address) {
+            _ if self.overrides.is_mapped(address) => (&self.overrides, Span::default()),
+            true => (&self.kernel.loaded(&self.search).space, span),
+            false => (&self.spaces[space as usize], span),
+        }
+    }
+
+    fn code(&self, view: View, address: u64) -> Result<&[u8], Lack> {
+        let ((space, span), moment) = (self.space(view, address), self.moments.get(view.kernel));
+        // A `vmlinux` names the kernel's code well, but lacks all that was patched since the boot.
+        let live = is_kernel(address).then(|| {
+            self.kernel
+                .loaded(&self.search)
+                .space
+                .code(address, moment.1)
+        });
+        match live {
+            None | Some(Err(Lack::Missing)) => space.code(address, span),
+            Some(code) => code,
+        }
+    }
+
+    /// Fills as much of `buffer` as there is code for. Returns that size, and why it is no more.
+    fn fill(&self, view: View, address: u64, buffer: &mut [u8]) -> (usize, Lack) {
+        let (mut filled, mut lack) = (0, Lack::Missing);
+        while let Some(at) = address
+            .checked_add(filled as u64)
+            .filter(|_| filled < buffer.len())
+        {
+            match self.code(view, at) {
+                Ok(code) => {
+                    let size = code.len().min(buffer.len() - filled);
+                    buffer[filled..][..size].copy_from_slice(&code[..size]);
+                    filled += size;
+                }
+                Err(reason) => {
+                    lack = reason;
+                    break;
+                }
+            }
+        }
+        if is_kernel(address) && self.kernel.has_pokes() {
+            let (loaded, span) = (
+                self.kernel.loaded(&self.search),
+                self.moments.get(view.kernel).1,
+            );
+            let certain = loaded.patch(span, address, &mut buffer[..filled]);
+            if certain < filled {
+                return (certain, Lack::Uncertain);
+            }
+        }
+        (filled, lack)
     }
 
     /// Fills as much of `buffer` as there is code for, and returns that part.
     pub fn read<'b>(&self, view: View, address: u64, buffer: &'b mut [u8]) -> &'b [u8] {
-        let size = self.space(view, address).read(address, buffer);
-        let code = &mut buffer[..size];
-        if is_kernel(address) && !self.kernel.pokes.is_empty() {
-            let loaded = self.kernel.loaded(&self.search);
-            self.kernel
-                .patch(loaded, view.pokes as usize, address, code);
-        }
-        code
+        let (size, _) = self.fill(view, address, buffer);
+        &buffer[..size]
+    }
+
+    /// Why there is no whole instruction at `address`.
+    pub fn lack(&self, view: View, address: u64) -> Lack {
+        self.fill(view, address, &mut [0; 16]).1
+    }
+
+    /// Whether a program in `space` would begin at `address`.
+    pub fn is_entry_point(&self, space: u32, address: u64) -> bool {
+        let (module, linked, _) = self.resolve(self.view(space, Span::default()).0, address);
+        module.binary().is_some_and(|binary| binary.entry == linked)
+    }
+
+    /// The functions that decoding has met so far.
+    pub fn functions(&self) -> impl Iterator<Item = &Function> {
+        self.functions.iter().map(|(_, function)| function)
     }
 
     #[inline]
@@ -168,13 +241,14 @@ impl Code {
         }) as u32
     }
 
-    /// The module at `address`, the address as its symbols have it, and the mapping's extent.
-    fn resolve(&self, view: View, address: u64) -> (&Arc<Module>, u64, Range<u64>) {
-        let Some((range, mapping)) = self.space(view, address).mapping(address) else {
+    /// The module at `address`, the address as its symbols have it, and where the mapping ends.
+    fn resolve(&self, view: View, address: u64) -> (&Arc<Module>, u64, u64) {
+        let (space, span) = self.space(view, address);
+        let (Ok(mapping), end) = space.mapping(address, span) else {
             return (
                 &self.unknown[usize::from(is_kernel(address))],
                 address,
-                0..u64::MAX,
+                u64::MAX,
             );
         };
         let offset = address.wrapping_sub(mapping.bias);
@@ -182,18 +256,23 @@ impl Code {
             .module
             .binary()
             .map_or(offset, |binary| binary.address(offset));
-        (&mapping.module, linked, range.clone())
+        (&mapping.module, linked, end)
     }
 
     pub fn place(&self, view: View, address: u64) -> Place {
-        let (module, linked, range) = self.resolve(view, address);
+        let (module, linked, mapped) = self.resolve(view, address);
         let (entry, end) = module
             .table()
             .map_or((None, u64::MAX), |table| table.find(linked));
         let function = match entry {
             Some(entry) => entry.function.get_or_init(|| {
                 let offset = entry.range.start.wrapping_sub(module.base());
-                self.add_function(Role::Plain, module, address, offset, &entry.names)
+                let start = address.wrapping_sub(linked).wrapping_add(entry.range.start);
+                let role = match plt::is_retpoline(self.read(view, start, &mut [0; 48])) {
+                    true => Role::Stub,
+                    false => Role::Plain,
+                };
+                self.add_function(role, module, address, offset, &entry.names)
             }),
             None => module
                 .rest
@@ -202,7 +281,7 @@ impl Code {
         Place {
             function: *function,
             is_entry: entry.is_some_and(|entry| entry.range.start == linked),
-            reach: (end - linked).min(range.end - address).max(1),
+            reach: (end - linked).min(mapped - address).max(1),
         }
     }
 

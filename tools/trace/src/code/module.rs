@@ -4,12 +4,15 @@
 
 use std::fs;
 use std::io;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use super::binary::Binary;
+use super::dwarf::Dwarf;
+use super::kernel_file::KernelFile;
 use super::names;
 use super::search::{Search, hex};
 use super::symbols::{Symbol, Table};
@@ -19,16 +22,44 @@ pub(crate) const VDSO: &str = "[vdso]";
 /// What a recording knows about a file.
 pub(crate) struct Identity {
     pub build_id: Vec<u8>,
-    /// When the recording was written, for files that have no build id.
+    /// Whether `build_id` is in truth the [`Binary::digest`] of a file that has none.
+    pub is_digest: bool,
+    /// When the recording was written, for files that have neither.
     pub recorded: Option<SystemTime>,
     pub search: Arc<Search>,
 }
+
+impl Identity {
+    pub fn new(build_id: Vec<u8>, search: &Arc<Search>) -> Self {
+        Self {
+            build_id,
+            is_digest: false,
+            recorded: None,
+            search: search.clone(),
+        }
+    }
+
+    fn fits(&self, binary: &Binary) -> bool {
+        match self.is_digest {
+            true => self.build_id == binary.digest(),
+            false => same_build(&self.build_id, binary.build_id()),
+        }
+    }
+}
+
+/// Addresses as the symbols have them, and what to add to get those of the debug information.
+type Part = (Range<u64>, u64);
 
 enum Source {
     /// An ELF file, opened when it is first needed.
     File(Identity, Box<OnceLock<Result<Binary, String>>>),
     /// Code without a file. Its symbols have run-time addresses.
-    Memory { base: u64, table: Table },
+    Memory {
+        base: u64,
+        table: Table,
+        /// For the kernel and its modules, the file that they were loaded from.
+        built_as: Option<(Identity, Box<OnceLock<Option<KernelFile>>>)>,
+    },
 }
 
 /// An executable, a library, the kernel, a kernel module or a process's generated code.
@@ -45,7 +76,7 @@ pub struct Module {
 }
 
 /// Compares build ids, of which old recordings keep 20 bytes, padded with zeros.
-fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
+pub(super) fn same_build(recorded: &[u8], actual: &[u8]) -> bool {
     let byte = |id: &[u8], index| id.get(index).copied().unwrap_or(0);
     (0..20).all(|index| byte(recorded, index) == byte(actual, index))
 }
@@ -71,7 +102,46 @@ impl Module {
 
     pub(crate) fn memory(name: &str, base: u64, symbols: Vec<Symbol>) -> Self {
         let table = Table::new(symbols);
-        Self::new(Path::new(name), Source::Memory { base, table })
+        Self::new(
+            Path::new(name),
+            Source::Memory {
+                base,
+                table,
+                built_as: None,
+            },
+        )
+    }
+
+    /// Says which `vmlinux` or `.ko` file has the debug information.
+    pub(super) fn built_as(mut self, identity: Option<Identity>) -> Self {
+        if let Source::Memory { built_as, .. } = &mut self.source {
+            *built_as = identity.map(|identity| (identity, Box::default()));
+        }
+        self
+    }
+
+    pub(crate) fn is_file(&self) -> bool {
+        matches!(self.source, Source::File(..))
+    }
+
+    pub(super) fn dwarf(&self) -> Option<(&Dwarf, &[Part])> {
+        const EVERYWHERE: &[Part] = &[(0..u64::MAX, 0)];
+        let Source::Memory {
+            table, built_as, ..
+        } = &self.source
+        else {
+            return Some((self.binary()?.dwarf()?, EVERYWHERE));
+        };
+        let (identity, file) = built_as.as_ref()?;
+        let file = file.get_or_init(|| KernelFile::find(&self.name, identity, table));
+        file.as_ref().map(|file| (&file.dwarf, &*file.sections))
+    }
+
+    /// The debug information, and the address that it has for a module offset.
+    pub(super) fn dwarf_at(&self, offset: u64) -> Option<(&Dwarf, u64)> {
+        let ((dwarf, parts), address) = (self.dwarf()?, offset.wrapping_add(self.base()));
+        let (_, slide) = parts.iter().find(|(range, _)| range.contains(&address))?;
+        Some((dwarf, address.wrapping_add(*slide)))
     }
 
     /// The file's name, or one in brackets such as `[vdso]` or `[kernel]`.
@@ -109,7 +179,10 @@ impl Module {
                     }
                     return Ok(binary);
                 }
-                Ok(binary) if same_build(wanted, binary.build_id()) => return Ok(binary),
+                Ok(binary) if identity.fits(&binary) => return Ok(binary),
+                Ok(_) if identity.is_digest => {
+                    problem = Some(format!("{path} has changed since it was recorded"))
+                }
                 Ok(_) => {
                     problem = Some(format!(
                         "{path} has changed since it was recorded with build id {}",
@@ -254,7 +327,27 @@ impl Function {
 
     /// Whether `name` is one of the function's names, in the sense of [`Binary::find`].
     pub fn is_called(&self, name: &str) -> bool {
-        self.name() == name || self.symbols.iter().any(|symbol| names::means(name, symbol))
+        let is_name = |name: &str| {
+            let offset = name
+                .strip_prefix("sub_")
+                .and_then(|hex| u64::from_str_radix(hex, 16).ok());
+            self.name() == name
+                || offset == Some(self.offset) && self.role != Role::Rest
+                || self.symbols.iter().any(|symbol| names::means(name, symbol))
+        };
+        let is_in_module = |(name, module): (_, &str)| {
+            let is_kernel =
+                module == "kernel" || module == self.module.name.trim_matches(['[', ']']);
+            (super::means_file(module, &self.module.path) || self.in_kernel && is_kernel)
+                && is_name(name)
+        };
+        is_name(name) || name.split_once('@').is_some_and(is_in_module)
+    }
+
+    /// The name with the parameters, if the symbol has them, as in C++.
+    pub fn signature(&self) -> String {
+        self.symbol()
+            .map_or_else(|| self.name().to_owned(), names::signature)
     }
 
     /// The module that holds the function.

@@ -13,28 +13,114 @@ pub(super) fn demangle(symbol: &str) -> String {
     let options = cpp_demangle::DemangleOptions::new()
         .no_params()
         .no_return_type();
-    Some(symbol)
-        .filter(|symbol| symbol.starts_with("_Z"))
-        .and_then(|symbol| cpp_demangle::Symbol::new(symbol).ok())
-        .and_then(|parsed| parsed.demangle_with_options(&options).ok())
-        .unwrap_or_else(|| symbol.to_owned())
+    demangle_cpp(symbol, &options).unwrap_or_else(|| symbol.to_owned())
 }
 
-/// Whether a person who types `wanted` means `symbol`: as it is, demangled, without its
-/// namespaces, or without the suffix of a copy that the compiler specialised.
+fn demangle_cpp(symbol: &str, options: &cpp_demangle::DemangleOptions) -> Option<String> {
+    let parsed = cpp_demangle::Symbol::new(Some(symbol).filter(|it| it.starts_with("_Z"))?);
+    parsed.ok()?.demangle_with_options(options).ok()
+}
+
+/// The same with the parameters, which only C++ has in its symbols.
+pub(super) fn signature(symbol: &str) -> String {
+    let options = cpp_demangle::DemangleOptions::new().no_return_type();
+    match rustc_demangle::try_demangle(symbol) {
+        Ok(_) => demangle(symbol),
+        Err(_) => demangle_cpp(symbol, &options).unwrap_or_else(|| demangle(symbol)),
+    }
+}
+
+/// A signature without its spacing, and with `const char *` the same as `char const*`.
+fn spelling(signature: &str) -> (String, usize) {
+    let words = signature.split_inclusive(|c: char| !c.is_alphanumeric() && c != '_');
+    let (mut text, mut constants) = (String::new(), 0);
+    for word in words {
+        match word
+            .strip_prefix("const")
+            .filter(|rest| !rest.starts_with(|c: char| c.is_alphanumeric() || c == '_'))
+        {
+            Some(rest) => {
+                constants += 1;
+                text += rest.trim();
+            }
+            None => text += word.trim(),
+        }
+    }
+    (text, constants)
+}
+
+/// A name without the arguments of its templates.
+fn without_templates(name: &str) -> String {
+    let (mut plain, mut depth) = (String::new(), 0usize);
+    for c in name.chars() {
+        match c {
+            // One that begins with the bracket is Rust's `<Type as Trait>`.
+            '<' if depth > 0
+                || !(plain.is_empty() || plain.trim_end_matches('<').ends_with("operator")) =>
+            {
+                depth += 1
+            }
+            '>' if depth > 0 => depth -= 1,
+            _ if depth == 0 => plain.push(c),
+            _ => {}
+        }
+    }
+    plain
+}
+
+/// Whether a person who types `wanted` means `symbol`: as it is, demangled, without its namespaces or
+/// template arguments, with its parameters, or without the suffix of a copy that the compiler made.
 pub(super) fn means(wanted: &str, symbol: &str) -> bool {
     let original = [".constprop.", ".isra.", ".llvm.", ".lto_priv."]
         .iter()
         .fold(symbol, |name, suffix| {
             name.split_once(suffix).map_or(name, |(name, _)| name)
         });
-    if wanted == symbol || wanted == original {
+    if wanted == symbol || wanted == original && hot_part(symbol).is_none() {
         return true;
     }
-    (original.starts_with("_Z") || original.starts_with("_R"))
-        && demangle(original)
-            .strip_suffix(wanted)
+    if !(original.starts_with("_Z") || original.starts_with("_R")) || hot_part(symbol).is_some() {
+        return false;
+    }
+    let ends = |name: &str, wanted: &str| {
+        name.strip_suffix(wanted)
             .is_some_and(|path| path.is_empty() || path.ends_with("::"))
+    };
+    let name = demangle(original);
+    if ends(&name, wanted)
+        || name.contains('<') && ends(without_templates(&name).trim_end_matches("::"), wanted)
+    {
+        return true;
+    }
+    wanted.contains('(') && {
+        let ((full, constants), wanted) = (spelling(&signature(original)), spelling(wanted));
+        constants == wanted.1 && ends(&full, &wanted.0)
+    }
+}
+
+/// Whether `symbol` is the function that a person means by `wanted`, or one of its cold parts.
+pub fn means_function(wanted: &str, symbol: &str) -> bool {
+    means(wanted, symbol) || hot_part(symbol).is_some_and(|hot| means(wanted, hot))
+}
+
+/// Up to three of `names` that `wanted` may be a slip for, the nearest first.
+pub fn nearest_names(wanted: &str, names: impl Iterator<Item = String>) -> Vec<String> {
+    let wanted = wanted.split('(').next().unwrap_or_default().to_lowercase();
+    let most = (wanted.len() / 3).clamp(1, 3);
+    let mut near = Vec::from_iter(names.filter_map(|name| {
+        let lower = name.to_lowercase();
+        let tails = lower
+            .match_indices([':', '.'])
+            .map(|(at, _)| &lower[at + 1..]);
+        let like = tails
+            .chain([&*lower])
+            .filter(|tail| tail.len().abs_diff(wanted.len()) <= most);
+        let distance = like.map(|tail| strsim::osa_distance(tail, &wanted)).min()?;
+        (distance <= most).then_some((distance, name))
+    }));
+    near.sort();
+    near.dedup();
+    near.into_iter().take(3).map(|(_, name)| name).collect()
 }
 
 /// The function from which the compiler moved these unlikely paths.
@@ -45,15 +131,20 @@ pub(super) fn hot_part(symbol: &str) -> Option<&str> {
 
 /// Whether the code only passes control on, so that what it reaches takes its place.
 pub(super) fn is_stub(symbol: &str) -> bool {
-    symbol.ends_with("@plt")
-        || ["_dl_runtime_resolve", "__x86_indirect_", "__SCT__"]
-            .iter()
-            .any(|prefix| symbol.starts_with(prefix))
+    symbol.ends_with("@plt") && !is_return_thunk(symbol)
+        || [
+            "_dl_runtime_resolve",
+            "__x86_indirect_",
+            "__llvm_retpoline_",
+            "__SCT__",
+        ]
+        .iter()
+        .any(|prefix| symbol.starts_with(prefix))
 }
 
-/// Whether the code stands in for a `ret` instruction.
+/// Whether the code stands in for a `ret` instruction, or for a PLT entry's jump.
 pub(super) fn is_return_thunk(symbol: &str) -> bool {
-    symbol.ends_with("_return_thunk")
+    symbol.ends_with("_return_thunk") || symbol == "retpoline@plt"
 }
 
 #[cfg(test)]
@@ -71,5 +162,40 @@ mod tests {
         }
         assert!(means("sum", "sum.constprop.0.isra.0"));
         assert!(!means("rite", rust) && !means("write", "write@plt"));
+    }
+
+    #[test]
+    fn a_signature_picks_one_overload() {
+        let overloads = [
+            "_ZN4shop6handleERNS_4BookEi",
+            "_ZN4shop6handleERNS_4BookEPKc",
+        ];
+        let picks = |wanted| overloads.map(|symbol| means(wanted, symbol));
+        assert_eq!(picks("shop::handle"), [true, true]);
+        assert_eq!(picks("shop::handle(shop::Book&, int)"), [true, false]);
+        assert_eq!(picks("handle(shop::Book &, const char *)"), [false, true]);
+        assert_eq!(picks("handle(shop::Book&, char*)"), [false, false]);
+        assert!(means("vector::clear", "_ZNSt6vectorIiSaIiEE5clearEv"));
+    }
+
+    #[test]
+    fn a_cold_part_belongs_to_its_function() {
+        assert!(means_function("sum", "sum.isra.0.cold") && !means("sum", "sum.isra.0.cold"));
+        assert!(
+            means_function("geo::area", "_ZN3geo4areaEii.cold")
+                && !means_function("sum", "sum2.cold")
+        );
+    }
+
+    #[test]
+    fn slips_find_their_names() {
+        let names = || {
+            ["fib", "main", "shop::handle", "candle", "fibonacci"]
+                .map(String::from)
+                .into_iter()
+        };
+        assert_eq!(nearest_names("fbi", names()), ["fib"]);
+        assert_eq!(nearest_names("Handel", names()), ["shop::handle", "candle"]);
+        assert!(nearest_names("zebra", names()).is_empty());
     }
 }

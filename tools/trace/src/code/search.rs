@@ -69,6 +69,37 @@ impl Search {
         places
     }
 
+    fn debug_folders(&self) -> Vec<PathBuf> {
+        let both = |folder: &PathBuf| [self.rooted(folder), folder.clone()];
+        self.debug.iter().flat_map(both).collect()
+    }
+
+    /// Where the file of a `.gnu_debugaltlink` may be, which the file at `path` has as `link`.
+    pub(super) fn supplements(&self, path: &Path, build_id: &[u8], link: &Path) -> Vec<PathBuf> {
+        let mut places = self.debug_files(path, build_id, None);
+        places.extend([self.rooted(link), path.with_file_name("").join(link)]);
+        // A package that was unpacked elsewhere.
+        let relative = link.strip_prefix("/usr/lib/debug").unwrap_or(link);
+        places.extend(self.debug.iter().map(|folder| beneath(folder, relative)));
+        places
+    }
+
+    /// Where the `vmlinux` of `[kernel]`, or the `.ko` file of a `[module]`, may be.
+    pub fn kernel_files(&self, module: &str, build_id: &[u8]) -> Vec<PathBuf> {
+        let names = match module.trim_matches(['[', ']']) {
+            "kernel" => vec!["vmlinux".to_owned()],
+            name => vec![
+                format!("{name}.ko"),
+                format!("{}.ko", name.replace('_', "-")),
+            ],
+        };
+        let mut places = self.debug_files("/".as_ref(), build_id, None);
+        for folder in self.debug_folders().into_iter().chain([PathBuf::new()]) {
+            places.extend(names.iter().map(|name| folder.join(name)));
+        }
+        places
+    }
+
     /// Where the debug file of the binary at `path` may be. `link` is its `.gnu_debuglink`.
     pub(super) fn debug_files(
         &self,
@@ -76,11 +107,7 @@ impl Search {
         build_id: &[u8],
         link: Option<&Path>,
     ) -> Vec<PathBuf> {
-        let folders: Vec<_> = self
-            .debug
-            .iter()
-            .flat_map(|folder| [self.rooted(folder), folder.clone()])
-            .collect();
+        let folders = self.debug_folders();
         let mut places: Vec<_> = folders
             .iter()
             .filter_map(|folder| by_build_id(folder, build_id, ".debug"))

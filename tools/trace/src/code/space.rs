@@ -1,14 +1,17 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! The code in one address space.
+//! The code in one address space, over its whole life.
 
-use std::ops::Range;
+use std::collections::BTreeSet;
+use std::ops::{Bound, Range};
 use std::sync::Arc;
 
+use hypertrace_perfdata::extra::Window;
 use rangemap::RangeMap;
 
 use super::bytes::Bytes;
 use super::module::Module;
+use super::timeline::{Span, Timeline, Version};
 
 #[derive(Clone)]
 pub(crate) struct Mapping {
@@ -23,15 +26,38 @@ impl PartialEq for Mapping {
     }
 }
 
+impl Mapping {
+    pub fn memory(module: Module) -> Self {
+        Self {
+            module: Arc::new(module),
+            bias: 0,
+        }
+    }
+
+    /// The file's bytes from `address` on.
+    fn code(&self, address: u64) -> Option<&[u8]> {
+        let code = self
+            .module
+            .binary()?
+            .bytes
+            .get(address.wrapping_sub(self.bias) as usize..);
+        code.filter(|code| !code.is_empty())
+    }
+}
+
 /// Code that was copied from memory.
 #[derive(Clone)]
-struct Captured {
-    address: u64,
-    bytes: Bytes,
+pub(crate) struct Captured {
+    pub address: u64,
+    pub bytes: Bytes,
 }
 
 impl Captured {
-    fn part(&self, range: Range<u64>) -> &[u8] {
+    pub fn range(&self) -> Range<u64> {
+        span(self.address, self.bytes.len())
+    }
+
+    fn part(&self, range: &Range<u64>) -> &[u8] {
         &self.bytes[(range.start - self.address) as usize..(range.end - self.address) as usize]
     }
 }
@@ -42,86 +68,283 @@ impl PartialEq for Captured {
     }
 }
 
+/// What some memory holds.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Content {
+    /// What the mapped file has, or the copy that has no time.
+    Original,
+    Copied(Captured),
+    /// Code that was gone before it could be copied.
+    Unknown,
+    Freed,
+}
+
+/// Why there is no code at an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Lack {
+    Missing,
+    /// It changed at about that time.
+    Uncertain,
+}
+
 pub(crate) fn span(address: u64, size: usize) -> Range<u64> {
     address..address.saturating_add(size as u64)
 }
 
+/// Whether `bytes` begin with what allocators fill unused memory with.
+pub(crate) fn is_filler(bytes: &[u8]) -> bool {
+    let start = &bytes[..bytes.len().min(8)];
+    [0, 0xcc]
+        .iter()
+        .any(|filler| start.iter().all(|byte| byte == filler))
+}
+
+/// The times at which code has replaced other code.
+#[derive(Clone, Default)]
+pub(crate) struct Cuts(BTreeSet<u64>);
+
+impl Cuts {
+    pub fn add(&mut self, window: Window) {
+        self.0.extend(
+            [window.earliest, window.latest]
+                .into_iter()
+                .filter(|&time| time != 0),
+        );
+    }
+
+    /// The least span that means the same as `span`, and how much later either end must be to change that.
+    pub fn round(&self, span: Span) -> (Span, u64) {
+        if self.0.is_empty() {
+            return (Span::default(), u64::MAX);
+        }
+        let before = |time| self.0.range(..=time).next_back().copied().unwrap_or(0);
+        let room = |time| {
+            let next = self
+                .0
+                .range((Bound::Excluded(time), Bound::Unbounded))
+                .next();
+            next.map_or(u64::MAX, |next| next - time)
+        };
+        let rounded = Span {
+            from: before(span.from),
+            to: before(span.to),
+        };
+        (rounded, room(span.from).min(room(span.to)))
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Space {
-    mappings: RangeMap<u64, Mapping>,
-    /// Takes precedence over the files.
-    captured: RangeMap<u64, Captured>,
+    mappings: Timeline<Mapping>,
+    /// The symbols of generated code, which take precedence over `mappings`.
+    pub names: Timeline<Mapping>,
+    pub contents: Timeline<Content>,
+    /// Copies that have no time, which take precedence over the files.
+    originals: RangeMap<u64, Captured>,
+    pub cuts: Cuts,
+    /// The space and the time that this one was forked from, until it has changes of its own.
+    pub parent: Option<(u32, u64)>,
 }
 
 impl Space {
-    /// The number of entries that a clone copies.
+    /// About how many entries it holds.
     pub fn weight(&self) -> usize {
-        self.mappings.len() + self.captured.len()
+        self.mappings.weight + self.names.weight + self.contents.weight
     }
 
-    pub fn mapping(&self, address: u64) -> Option<(&Range<u64>, &Mapping)> {
-        self.mappings.get_key_value(&address)
-    }
-
-    /// Whether mapping this would change what an address means.
-    pub fn is_replaced_by(&self, range: &Range<u64>, mapping: &Mapping) -> bool {
-        self.mappings
-            .overlapping(range)
-            .any(|(_, old)| old != mapping)
-    }
-
-    pub fn map(&mut self, range: Range<u64>, mapping: Mapping) {
-        if range.is_empty() {
-            return;
+    /// What a child gets that is forked at `time`.
+    pub fn as_of(&self, time: u64) -> Self {
+        Self {
+            mappings: self.mappings.as_of(time),
+            names: self.names.as_of(time),
+            contents: self.contents.as_of(time),
+            ..Self::default()
         }
-        if self.is_replaced_by(&range, &mapping) {
-            self.captured.remove(range.clone());
-        }
-        self.mappings.insert(range, mapping);
     }
 
-    /// Whether other code has been captured at these addresses.
-    pub fn is_rewritten_by(&self, address: u64, bytes: &Bytes) -> bool {
-        let range = span(address, bytes.len());
-        let new = Captured {
-            address,
-            bytes: bytes.clone(),
+    /// Whether anything is ever mapped at `address`.
+    pub fn is_mapped(&self, address: u64) -> bool {
+        !self.mappings.during(address, Span::default()).0.is_empty()
+    }
+
+    /// Everything that has been mapped in `range`.
+    pub fn mappings(
+        &self,
+        range: Range<u64>,
+    ) -> impl Iterator<Item = (Range<u64>, &[Version<Mapping>])> {
+        self.mappings.within(range)
+    }
+
+    /// A mapping that replaces nothing is there from the start, however imprecise the trace's time is.
+    pub fn map(&mut self, range: Range<u64>, since: Window, mapping: &Mapping) {
+        let changed = |(part, versions): (_, &[Version<Mapping>])| {
+            (versions.last()?.value != *mapping).then_some(part)
         };
-        self.captured.overlapping(&range).any(|(held, old)| {
-            let shared = held.start.max(range.start)..held.end.min(range.end);
-            old.part(shared.clone()) != new.part(shared)
-        })
-    }
-
-    pub fn capture(&mut self, address: u64, bytes: Bytes) {
-        let range = span(address, bytes.len());
-        if !range.is_empty() {
-            self.captured.insert(range, Captured { address, bytes });
+        if mapping.module.is_file() {
+            for part in Vec::from_iter(self.mappings.within(range.clone()).filter_map(changed)) {
+                for copied in Vec::from_iter(self.contents.within(part).map(|(copied, _)| copied)) {
+                    self.change(copied, since, &Content::Original);
+                }
+            }
         }
-    }
-
-    /// The code from `address` to the end of the piece that holds it.
-    pub fn code(&self, address: u64) -> Option<&[u8]> {
-        if let Some((range, captured)) = self.captured.get_key_value(&address) {
-            return Some(captured.part(address..range.end));
-        }
-        let (range, mapping) = self.mapping(address)?;
-        let file = &mapping.module.binary()?.bytes;
-        let code = file.get(address.wrapping_sub(mapping.bias) as usize..)?;
-        Some(&code[..code.len().min((range.end - address) as usize)])
-            .filter(|code| !code.is_empty())
-    }
-
-    /// Fills as much of `buffer` as there is code for, and returns that size.
-    pub fn read(&self, address: u64, buffer: &mut [u8]) -> usize {
-        let mut filled = 0;
-        while filled < buffer.len()
-            && let Some(code) = self.code(address + filled as u64)
+        if self
+            .mappings
+            .insert(range, since, mapping, |old, _| old != mapping)
         {
-            let size = code.len().min(buffer.len() - filled);
-            buffer[filled..][..size].copy_from_slice(&code[..size]);
-            filled += size;
+            self.cuts.add(since);
         }
-        filled
+    }
+
+    /// Maps the parts of `range` that have nothing else.
+    pub fn map_rest(&mut self, range: Range<u64>, mapping: &Mapping) {
+        self.mappings.fill(range, Window::default(), mapping);
+    }
+
+    pub fn name(&mut self, range: Range<u64>, since: Window, mapping: &Mapping) {
+        if self
+            .names
+            .insert(range, since, mapping, |old, _| old != mapping)
+        {
+            self.cuts.add(since);
+        }
+    }
+
+    pub fn change(&mut self, range: Range<u64>, since: Window, content: &Content) {
+        self.contents
+            .fill(range.clone(), Window::default(), &Content::Original);
+        let differs = |old: &Content, part: &Range<u64>| match (old, content) {
+            (Content::Copied(old), Content::Copied(new)) => old.part(part) != new.part(part),
+            _ => old != content,
+        };
+        if self.contents.insert(range, since, content, differs) {
+            self.cuts.add(since);
+        }
+    }
+
+    pub fn add_original(&mut self, copy: Captured) {
+        if !copy.bytes.is_empty() {
+            self.originals.insert(copy.range(), copy);
+        }
+    }
+
+    /// Gives the pages of `range` back to the file that was there before, if they are copies of it,
+    /// as when a program moves its text to huge pages.
+    pub fn recognise(&mut self, copy: &Captured) {
+        let mut moved = Vec::new();
+        for (part, versions) in self.mappings.within(copy.range()) {
+            let [.., file, newest] = versions else {
+                continue;
+            };
+            let (copied, original) = (copy.part(&part), || file.value.code(part.start));
+            // A file need not fill its last page.
+            let is_same = |code: &[u8]| code.iter().zip(copied).all(|(a, b)| a == b);
+            if !newest.value.module.is_file() && original().is_some_and(is_same) {
+                moved.push((part, newest.since, file.value.clone()));
+            }
+        }
+        for (part, since, file) in moved {
+            self.mappings.insert(part, since, &file, |_, _| true);
+        }
+    }
+
+    /// The code from `address` on, if memory has `content` there.
+    fn code_of<'s>(
+        &'s self,
+        content: &'s Content,
+        mapping: Option<&'s Mapping>,
+        address: u64,
+    ) -> Option<&'s [u8]> {
+        match content {
+            Content::Copied(copy) => Some(copy.part(&(address..copy.range().end))),
+            Content::Original => match self.originals.get_key_value(&address) {
+                Some((range, copy)) => Some(copy.part(&(address..range.end))),
+                None => mapping?.code(address),
+            },
+            Content::Unknown | Content::Freed => None,
+        }
+    }
+
+    /// Memory that was unused for a part of `span` cannot have run then. Gives the rest of the span.
+    fn narrow(&self, address: u64, span: Span) -> Span {
+        let contents = self.contents.during(address, span).0;
+        if contents.len() < 2 {
+            return span;
+        }
+        let mappings = self.mappings.during(address, span).0;
+        let has_file = mappings
+            .iter()
+            .any(|mapping| mapping.value.module.is_file());
+        let is_used = |version: &Version<Content>| match &version.value {
+            Content::Unknown => true,
+            Content::Original if has_file => true,
+            content => self
+                .code_of(content, None, address)
+                .is_some_and(|code| !is_filler(code)),
+        };
+        let (Some(first), Some(last)) = (
+            contents.iter().position(is_used),
+            contents.iter().rposition(is_used),
+        ) else {
+            return span;
+        };
+        // A span that ends before it begins leaves the one version whose windows overlap there.
+        let from = span.from.max(contents[first].since.latest);
+        let until = contents
+            .get(last + 1)
+            .map(|next| next.since.earliest.saturating_sub(1));
+        Span {
+            from,
+            to: until.unwrap_or(span.to.max(from)),
+        }
+    }
+
+    /// What was mapped at `address`, and up to where that goes.
+    pub fn mapping(&self, address: u64, span: Span) -> (Result<&Mapping, Lack>, u64) {
+        let span = self.narrow(address, span);
+        let (mappings, end) = self.mappings.during(address, span);
+        match only(mappings) {
+            Ok(mapping) if !mapping.module.is_file() => match self.names.during(address, span) {
+                ([], unnamed) => (Ok(mapping), end.min(unnamed)),
+                (names, named) => (only(names), end.min(named)),
+            },
+            found => (found, end),
+        }
+    }
+
+    /// The code from `address` on, as far as it is in one piece and certain.
+    pub fn code(&self, address: u64, span: Span) -> Result<&[u8], Lack> {
+        let (mapping, mapped) = self.mapping(address, span);
+        if mapping == Err(Lack::Uncertain) {
+            return Err(Lack::Uncertain);
+        }
+        let (contents, unchanged) = self.contents.during(address, self.narrow(address, span));
+        let mut codes = (contents.iter().map(|version| &version.value))
+            .chain(contents.is_empty().then_some(&Content::Original))
+            .map(|content| self.code_of(content, mapping.ok(), address));
+        let code = codes.next().flatten().ok_or(Lack::Missing)?;
+        let mut code = &code[..code.len().min((mapped.min(unchanged) - address) as usize)];
+        for other in codes {
+            let pairs = code.iter().zip(other.unwrap_or_default());
+            code = &code[..pairs
+                .take(MOST_COMPARED)
+                .take_while(|(a, b)| a == b)
+                .count()];
+        }
+        Some(code)
+            .filter(|code| !code.is_empty())
+            .ok_or(Lack::Uncertain)
+    }
+}
+
+/// More than a reader takes at once.
+const MOST_COMPARED: usize = 256;
+
+fn only(versions: &[Version<Mapping>]) -> Result<&Mapping, Lack> {
+    match versions {
+        [] => Err(Lack::Missing),
+        [first, rest @ ..] if rest.iter().all(|other| other.value == first.value) => {
+            Ok(&first.value)
+        }
+        _ => Err(Lack::Uncertain),
     }
 }

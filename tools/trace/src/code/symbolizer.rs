@@ -6,6 +6,8 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use hypertrace_perfdata::extra::Window;
+
 use super::{
     Binary, Bytes, Code, Identity, Location, Mapping, Module, Search, SourceLine, Sources, View,
 };
@@ -50,7 +52,7 @@ impl Symbolizer {
             .cloned();
         let module = known.unwrap_or_else(|| self.add_file(path, None));
         let bias = range.start.wrapping_sub(file_offset);
-        self.code.spaces[0].map(range, Mapping { module, bias });
+        self.code.spaces[0].map(range, Window::default(), &Mapping { module, bias });
     }
 
     /// Notes that the ELF file `image`, such as a copy of the vDSO, is at `address`.
@@ -60,7 +62,8 @@ impl Symbolizer {
         let module = self.add_file(name.as_ref(), binary.ok());
         self.code.spaces[0].map(
             range,
-            Mapping {
+            Window::default(),
+            &Mapping {
                 module,
                 bias: address,
             },
@@ -68,11 +71,7 @@ impl Symbolizer {
     }
 
     fn add_file(&mut self, path: &Path, binary: Option<Binary>) -> Arc<Module> {
-        let identity = Identity {
-            build_id: Vec::new(),
-            recorded: None,
-            search: self.code.search.clone(),
-        };
+        let identity = Identity::new(Vec::new(), &self.code.search);
         let module = Arc::new(Module::file(path, identity, binary));
         self.code.files.push(module.clone());
         module

@@ -6,6 +6,7 @@ use std::ops::Range;
 use std::sync::OnceLock;
 
 use foldhash::HashMap;
+use hypertrace_proc::kallsyms;
 
 use super::names;
 
@@ -13,7 +14,8 @@ use super::names;
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Binding {
     Global,
-    Local,
+    /// With the number of its source file.
+    Local(u32),
     /// Unwind information, which has bounds but no name.
     Unnamed,
 }
@@ -34,6 +36,7 @@ pub(super) struct Entry {
     pub names: Vec<Box<str>>,
     /// The entry of the function that this is a part of, most often itself.
     owner: usize,
+    binding: Binding,
     /// The function's number, once one has been asked for.
     pub function: OnceLock<u32>,
 }
@@ -41,6 +44,8 @@ pub(super) struct Entry {
 #[derive(Default)]
 pub(super) struct Table {
     entries: Vec<Entry>,
+    /// Pairs of an entry and one of its cold parts, in order.
+    cold_parts: Vec<(usize, usize)>,
 }
 
 impl Table {
@@ -49,7 +54,12 @@ impl Table {
         let rank = |symbol: &Symbol| {
             let underscores = symbol.name.bytes().take_while(|&byte| byte == b'_').count();
             let unnamed = symbol.binding == Binding::Unnamed;
-            (unnamed, underscores, symbol.binding, symbol.name.len())
+            (
+                unnamed,
+                underscores,
+                symbol.binding != Binding::Global,
+                symbol.name.len(),
+            )
         };
         symbols.sort_by(|a, b| {
             a.address
@@ -72,6 +82,7 @@ impl Table {
                     range,
                     names: Vec::from_iter(name),
                     owner: entries.len(),
+                    binding: symbol.binding,
                     function: OnceLock::new(),
                 }),
             }
@@ -85,8 +96,11 @@ impl Table {
             };
             next = range.start;
         }
-        join_cold_parts(&mut entries);
-        Self { entries }
+        let cold_parts = join_cold_parts(&mut entries);
+        Self {
+            entries,
+            cold_parts,
+        }
     }
 
     /// The function that holds `address`, if any, and the end of this stretch of it.
@@ -107,13 +121,21 @@ impl Table {
         }
     }
 
+    /// The code of an entry, and then that of its cold parts.
+    pub fn parts(&self, index: usize) -> impl Iterator<Item = &Range<u64>> {
+        let rest = &self.cold_parts[self.cold_parts.partition_point(|&(owner, _)| owner < index)..];
+        let cold = rest.iter().take_while(move |&&(owner, _)| owner == index);
+        (std::iter::once(index).chain(cold.map(|&(_, part)| part)))
+            .map(|part| &self.entries[part].range)
+    }
+
     pub fn entries(&self) -> &[Entry] {
         &self.entries
     }
 }
 
-/// Makes `name.cold` a part of `name`, unless several functions have that name.
-fn join_cold_parts(entries: &mut [Entry]) {
+/// Makes `name.cold` a part of `name`: that of the same source file, if there are several.
+fn join_cold_parts(entries: &mut [Entry]) -> Vec<(usize, usize)> {
     let mut cold_parts = Vec::new();
     let mut owners: HashMap<Box<str>, Vec<usize>> = HashMap::default();
     for (index, entry) in entries.iter().enumerate() {
@@ -129,50 +151,39 @@ fn join_cold_parts(entries: &mut [Entry]) {
             }
         }
     }
+    let mut joined = Vec::new();
     for (index, hot) in cold_parts {
-        if let [owner] = owners[&hot][..] {
+        let only = |binding: Option<Binding>| {
+            let fits = |&&owner: &&usize| binding.is_none_or(|it| it == entries[owner].binding);
+            let mut found = owners[&hot].iter().filter(fits);
+            found.next().copied().filter(|_| found.next().is_none())
+        };
+        let bindings = [None, Some(entries[index].binding), Some(Binding::Global)];
+        if let Some(owner) = bindings.into_iter().find_map(only) {
             entries[index].owner = owner;
+            joined.push((owner, index));
         }
     }
-}
-
-fn hex(word: &str) -> Option<u64> {
-    u64::from_str_radix(word.trim_start_matches("0x"), 16).ok()
-}
-
-/// Reads the `START SIZE NAME` lines that a JIT compiler writes to `/tmp/perf-PID.map`.
-pub(crate) fn parse_jit_map(text: &str) -> impl Iterator<Item = Symbol> {
-    text.lines().filter_map(|line| {
-        let mut words = line.splitn(3, ' ');
-        Some(Symbol {
-            address: hex(words.next()?)?,
-            size: hex(words.next()?)?,
-            name: words.next()?.into(),
-            binding: Binding::Global,
-        })
-    })
+    joined.sort_unstable();
+    joined
 }
 
 /// Reads the code symbols of `/proc/kallsyms`, each with its module's name in brackets, if any.
 pub(crate) fn parse_kallsyms(text: &str) -> impl Iterator<Item = (Symbol, Option<&str>)> {
-    text.lines().filter_map(|line| {
-        let mut words = line.split_ascii_whitespace();
-        // Readers without privilege see only zeros.
-        let address = hex(words.next()?).filter(|&address| address != 0)?;
-        let binding = match words.next()? {
-            "T" | "W" => Binding::Global,
-            "t" | "w" => Binding::Local,
-            _ => return None,
-        };
-        let name = words.next()?.into();
-        Some((
-            Symbol {
-                address,
+    kallsyms::parse(text)
+        .filter(kallsyms::Line::is_code)
+        .map(|line| {
+            let binding = if line.kind.is_ascii_uppercase() {
+                Binding::Global
+            } else {
+                Binding::Local(0)
+            };
+            let symbol = Symbol {
+                address: line.address,
                 size: 0,
-                name,
+                name: line.name.into(),
                 binding,
-            },
-            words.next(),
-        ))
-    })
+            };
+            (symbol, line.module)
+        })
 }

@@ -9,7 +9,7 @@ use hypertrace_x86::Instructions;
 use iced_x86::{DecoderError, FlowControl, Instruction, Mnemonic, Register};
 
 use super::step::Branch;
-use crate::code::{Code, View};
+use crate::code::{Code, DISPATCH_SIZE, View, is_dispatch, is_return_gadget};
 
 const MAX_INSTRUCTION: usize = 15;
 /// Longer runs of straight code are split.
@@ -57,6 +57,8 @@ pub(crate) struct Block {
     pub is_vm_entry: bool,
     /// Whether it is a far jump, which [`End`] does not tell from a near one.
     pub is_far: bool,
+    /// Whether it is a retpoline's call or return, which only pretends to be one.
+    pub is_disguised: bool,
 }
 
 impl Block {
@@ -143,6 +145,25 @@ impl<'t> Blocks<'t> {
         }
     }
 
+    fn is_disguised(&self, view: View, end: End, branch: &Instruction, bits: u8) -> bool {
+        let mut buffer = [0; DISPATCH_SIZE + 1];
+        match end {
+            End::Call => {
+                let code = self
+                    .code
+                    .read(view, branch.near_branch_target(), &mut buffer);
+                is_dispatch(code) || is_return_gadget(code)
+            }
+            End::Return => {
+                let size = DISPATCH_SIZE - usize::from(bits != 64);
+                let start = branch.next_ip().wrapping_sub(size as u64);
+                let code = self.code.read(view, start, &mut buffer[..size]);
+                is_dispatch(code) && (bits != 64 || code[0] != 0x89)
+            }
+            _ => false,
+        }
+    }
+
     fn decode(&self, view: View, address: u64, bits: u8) -> Block {
         let place = self.code.place(view, address);
         let mut block = Block {
@@ -159,6 +180,7 @@ impl<'t> Blocks<'t> {
             is_entry: place.is_entry,
             is_vm_entry: false,
             is_far: false,
+            is_disguised: false,
         };
         let mut buffer = [0; MAX_BLOCK];
         let mut decoder =
@@ -186,6 +208,7 @@ impl<'t> Blocks<'t> {
             if let Some(end) = classify(&instruction) {
                 return Block {
                     end,
+                    is_disguised: self.is_disguised(view, end, &instruction, bits),
                     target: instruction.near_branch_target(),
                     is_far: instruction.is_jmp_far() || instruction.is_jmp_far_indirect(),
                     is_vm_entry: matches!(
@@ -279,6 +302,25 @@ impl<'t> Blocks<'t> {
             block = self[next];
         }
         (block, branches)
+    }
+
+    /// Whether direct branches alone lead from `address` back to it, so that laps leave no packet.
+    pub(super) fn is_in_silent_loop(&mut self, view: View, address: u64, bits: u8) -> bool {
+        const MAX_BLOCKS: usize = 32;
+        let mut next = address;
+        for lap in 0..MAX_BLOCKS {
+            let block = self.find(view, next, bits);
+            let block = self[block];
+            if lap > 0 && (block.address..block.next()).contains(&address) {
+                return true;
+            }
+            next = match block.end {
+                End::Jump | End::Call => block.target,
+                End::Straight => block.next(),
+                _ => break,
+            };
+        }
+        false
     }
 
     /// How many instructions of `block` come before `address`, if one of them starts there.

@@ -17,6 +17,7 @@ pub(crate) struct Timing {
     pub to_time: Option<(u64, u64, u64)>,
     /// A TSC value from about the time of the trace, since packets lack the top byte.
     pub reference: u64,
+    pub has_mtc: bool,
     /// The lowest bit of the crystal clock that an MTC packet holds.
     pub mtc_shift: u8,
     pub tsc_per_crystal: (u64, u64),

@@ -353,6 +353,10 @@ impl<'t> Follower<'t> {
 
     /// Acts on a signal that names the next instruction, which is `at`.
     pub fn pass(&mut self, blocks: &mut Blocks, at: u64, bits: u8, signal: Signal) -> State {
+        let is_event = !matches!(signal, Signal::Doubt { .. });
+        if is_event && blocks.is_in_silent_loop(self.out.view, at, bits) {
+            self.out.push(Step::Uncounted(at));
+        }
         match signal {
             Signal::Async {
                 to: Some(address), ..

@@ -96,7 +96,7 @@ impl<'t> Job<'t> {
 
     fn follower(&self, segment: Segment, options: &Options) -> Follower<'t> {
         let clock = segment.clock(self.stretch, self.trace.timing);
-        let writer = Writer::new(self.trace, self.stream, options.blocks);
+        let writer = Writer::new(self.trace, self.stream, &segment, options.blocks);
         Follower::new(segment, clock, Errata::of(self.trace.cpu), writer)
     }
 

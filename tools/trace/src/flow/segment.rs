@@ -67,6 +67,39 @@ impl Segment {
         }
     }
 
+    /// The last segment that begins before `position`.
+    pub fn before(stretch: &Stretch, position: u64) -> Option<Self> {
+        let mut end = position.min(stretch.size());
+        while end > 0 {
+            let start = end.saturating_sub(SEARCH_WINDOW);
+            let next = |&psb: &u64| find_psb(stretch, psb + 1..end);
+            if let Some(last) = iter::successors(find_psb(stretch, start..end), next).last() {
+                return Some(Self::at(stretch, last));
+            }
+            end = start;
+        }
+        None
+    }
+
+    /// The time in the next segment's header.
+    pub fn end_time(&self, timing: Timing) -> Option<u64> {
+        let next = Self {
+            bytes: self.bytes.slice(self.size..usize::MAX),
+            size: self.bytes.len() - self.size,
+            start: 0,
+        };
+        next.time(timing)
+    }
+
+    /// The time in the header, unless that is a virtual machine's.
+    pub fn time(&self, timing: Timing) -> Option<u64> {
+        let tsc = self.header().find_map(|packet| match packet {
+            Packet::Tsc(tsc) => Some(tsc),
+            _ => None,
+        });
+        Some(timing.time(tsc?)).filter(|&time| time != 0 && !self.begins_in_guest())
+    }
+
     /// All the segments of `stretch`.
     pub fn all(stretch: &Stretch) -> impl Iterator<Item = Self> {
         let first = find_psb(stretch, 0..u64::MAX).map(|start| Self::at(stretch, start));

@@ -3,7 +3,8 @@
 //! Steps: the flow through one segment, in a form that needs no knowledge of any other.
 
 use super::block::Block;
-use crate::code::{Role, View, is_kernel};
+use super::segment::Segment;
+use crate::code::{Role, Span, View, is_kernel};
 use crate::recording::Stream;
 use crate::{Cause, Trace};
 
@@ -13,6 +14,8 @@ pub(crate) enum Branch {
     Jump,
     Call,
     Return,
+    /// The `ret` of a retpoline, which stands for an indirect branch.
+    Dispatch,
     /// A system call or a software interrupt.
     FarCall,
     FarReturn,
@@ -23,8 +26,11 @@ pub(crate) enum Branch {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Step {
     Time(u64),
-    /// The thread that the side-band records place here at this time.
-    Thread(u32),
+    /// The thread that the side-band records place here at this time, and its address space.
+    Thread {
+        thread: u32,
+        space: u32,
+    },
     View(View),
     /// Instructions of one function. `size` is zero if they are not a single block.
     Run {
@@ -60,6 +66,8 @@ pub(crate) enum Step {
         address: u64,
         bytes: u64,
     },
+    /// The flow is at this address, in a loop that has gone round an unknown number of times.
+    Uncounted(u64),
     Ptwrite {
         address: u64,
         payload: u64,
@@ -78,14 +86,22 @@ pub(super) struct Writer<'t> {
     time: u64,
     /// How far `time` may be behind.
     lag: u64,
-    next_poke: u64,
+    /// Without MTC packets, the latest that anything in the segment can have happened.
+    horizon: Option<u64>,
+    /// The time at which the view may next change.
+    next_view: u64,
     thread: Option<u32>,
+    space: u32,
     pub view: View,
 }
 
 impl<'t> Writer<'t> {
-    pub fn new(trace: &'t Trace, stream: &'t Stream, blocks: bool) -> Self {
-        let view = View::default();
+    pub fn new(trace: &'t Trace, stream: &'t Stream, segment: &Segment, blocks: bool) -> Self {
+        let (view, lag) = (View::default(), trace.timing.mtc_period());
+        let horizon = (!trace.timing.has_mtc || lag == 0).then(|| {
+            let stamp = segment.end_time(trace.timing).or(stream.collected);
+            stamp.map_or(u64::MAX, |stamp| trace.tasks.horizon(stream, stamp))
+        });
         Self {
             trace,
             stream,
@@ -93,8 +109,10 @@ impl<'t> Writer<'t> {
             blocks,
             instructions: 0,
             time: 0,
-            lag: trace.timing.mtc_period(),
-            next_poke: 0,
+            lag,
+            horizon,
+            next_view: 0,
+            space: 0,
             thread: None,
             view,
         }
@@ -147,31 +165,59 @@ impl<'t> Writer<'t> {
         if time > self.time {
             self.time = time;
             self.push(Step::Time(time));
-            if time >= self.next_poke {
-                self.apply_pokes();
+            if time >= self.next_view {
+                self.update_view();
             }
         }
     }
 
+    /// The time within which the flow is now.
+    fn span(&self) -> Span {
+        let to = match self.time {
+            0 => u64::MAX,
+            time => self
+                .horizon
+                .unwrap_or(time.saturating_add(self.lag))
+                .max(time),
+        };
+        Span {
+            from: self.time,
+            to,
+        }
+    }
+
     #[cold]
-    fn apply_pokes(&mut self) {
-        (self.view.pokes, self.next_poke) = self.trace.code.pokes_at(self.time);
-        self.push(Step::View(self.view));
+    fn update_view(&mut self) {
+        let (view, room) = self.trace.code.view(self.space, self.span());
+        self.next_view = self.time.saturating_add(room);
+        if std::mem::replace(&mut self.view, view) != view {
+            self.push(Step::View(view));
+        }
     }
 
     /// Finds the thread and the address space for a flow that appears at `address`.
     pub fn arrive(&mut self, address: u64) {
         let (tasks, code) = (&self.trace.tasks, &self.trace.code);
-        let space_of = |thread| tasks.space(code, thread, self.time, address);
-        let thread = tasks.arriving(self.stream, self.time, self.lag, |thread| {
-            code.spaces[space_of(thread) as usize]
-                .mapping(address)
-                .is_some()
-        });
+        // Without ASLR, the old program has code at the new one's entry point too.
+        if let Some(thread) = self.thread
+            && let [(_, old), (exec, new), ..] = *tasks.spaces_from(thread, self.time)
+            && old == self.space
+            && (self.time..=self.span().to).contains(&exec)
+            && self.time != 0
+            && code.is_entry_point(new, address)
+        {
+            self.time(exec);
+        }
+        let time = self.time;
+        let space_of = |thread| tasks.space(code, thread, time, address);
+        let has_code = |thread| code.is_mapped(space_of(thread), address);
+        let thread = tasks.arriving(self.stream, time, self.lag, has_code);
         let space = space_of(thread);
-        if self.thread != Some(thread) || self.view.space != space {
-            (self.thread, self.view.space) = (Some(thread), space);
-            self.push(Step::Thread(thread));
+        if (self.thread, self.space) != (Some(thread), space) {
+            (self.thread, self.space) = (Some(thread), space);
+            self.push(Step::Thread { thread, space });
+            self.update_view();
+            // The segment before may have left another.
             self.push(Step::View(self.view));
         }
     }
@@ -196,6 +242,11 @@ impl<'t> Writer<'t> {
     /// Notes that the last instruction of `from` led to `to`.
     #[inline(always)]
     pub fn transfer(&mut self, branch: Branch, from: &Block, to: &Block) {
+        let branch = match branch {
+            Branch::Call if from.is_disguised => Branch::Jump,
+            Branch::Return if from.is_disguised => Branch::Dispatch,
+            branch => branch,
+        };
         if branch != Branch::Jump || from.function != to.function {
             self.transfer_at(branch, from.last_address(), from.last, to);
         }

@@ -4,18 +4,18 @@
 
 use std::fs::File;
 use std::io::{self, Read};
-use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use hypertrace_perfdata::extra::Window;
 use hypertrace_perfdata::read;
 
 use super::Trace;
-use super::load::Loader;
+use super::load::{self, Loader};
 use super::stream::{Stream, assemble};
-use crate::code::{Binary, Bytes, Code, Identity, Mapping, Module, Search, is_kernel, span};
+use crate::code::{Binary, Bytes, Captured, Code, Identity, Mapping, Module, Search, span};
 
 /// Why a trace cannot be opened.
 #[derive(Debug, thiserror::Error)]
@@ -128,6 +128,15 @@ fn map_input(path: &Path, raw: bool) -> io::Result<(Bytes, Option<SystemTime>)> 
     Ok((Bytes::map_file(&copy)?, None))
 }
 
+/// Unpacks the records that `perf record -z` compressed into a temporary file, as far as it can.
+fn unpack(file: &Bytes, damage: &mut Option<String>) -> io::Result<Bytes> {
+    let copy = tempfile::tempfile()?;
+    let failure = read::unpack(file, io::BufWriter::new(&copy)).err();
+    *damage = failure
+        .map(|error| format!("cannot unpack all the records ({error}); showing those before"));
+    Bytes::map_file(&copy)
+}
+
 impl Trace {
     /// Opens a perf.data file, or the folder that `perf record --kcore` makes.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, Error> {
@@ -137,60 +146,50 @@ impl Trace {
     /// Opens a trace of any kind. The path `-` is the standard input.
     pub fn open_with(path: impl AsRef<Path>, input: &Input) -> Result<Self, Error> {
         let mut path = path.as_ref().to_owned();
-        let mut code = Code::new(input.search.clone());
-        if path.join("data").is_file() && !input.raw {
-            code.kernel.folder = Some(path.join("kcore_dir"));
-            path.push("data");
-        }
+        let is_folder = path.join("data").is_file() && !input.raw;
+        let kcore = is_folder.then(|| path.join("kcore_dir"));
+        path.extend(is_folder.then_some("data"));
+        let code = || {
+            let mut code = Code::new(input.search.clone());
+            code.kernel.folder = kcore.clone();
+            code
+        };
         let (file, recorded) =
             map_input(&path, input.raw).map_err(|error| Error::Io(path.clone(), error))?;
         let mut trace = if input.raw {
             if memchr::memmem::find(&file, &crate::flow::PSB).is_none() {
                 return Err(Error::NoSync(path));
             }
-            let mut trace = Self::new(code);
+            let mut trace = Self::new(code());
             trace.streams.push(Stream {
                 stretches: assemble(&[(0, file)], &mut [], false),
                 ..Stream::default()
             });
             trace
         } else {
-            Loader::load(&file, recorded, code).map_err(|error| Error::Format(path, error))?
+            let (mut file, mut damage) = (
+                load::File {
+                    bytes: file,
+                    unpacked: None,
+                },
+                None,
+            );
+            let mut loaded = Loader::load(&file, recorded, code());
+            if loaded.as_ref().err() == Some(&read::Error::Compressed) {
+                let unpacked = unpack(&file.bytes, &mut damage);
+                file.unpacked = Some(unpacked.map_err(|error| Error::Io(path.clone(), error))?);
+                loaded = Loader::load(&file, recorded, code());
+            }
+            let mut trace = loaded.map_err(|error| Error::Format(path, error))?;
+            trace.warnings.extend(damage);
+            trace
         };
         trace.cpu = input.cpu.or(trace.cpu);
-        if !input.images.is_empty() {
-            trace.give_everyone_a_space();
-        }
         for image in &input.images {
             let (Image::Elf(path, _) | Image::Memory(path, _)) = image;
             add_image(&mut trace.code, image).map_err(|error| Error::Io(path.clone(), error))?;
         }
         Ok(trace)
-    }
-
-    /// Makes room for images in the processes of which no mapping is known.
-    fn give_everyone_a_space(&mut self) {
-        let space = self.code.spaces.len() as u32;
-        self.code.spaces.push(Default::default());
-        self.tasks.programs.push(space);
-        for process in self
-            .tasks
-            .processes
-            .iter_mut()
-            .filter(|process| process.spaces.is_empty())
-        {
-            process.spaces.push((0, space));
-        }
-    }
-}
-
-fn map_everywhere(code: &mut Code, range: Range<u64>, mapping: Mapping) {
-    if is_kernel(range.start) {
-        code.kernel.overrides.push((range, mapping));
-    } else {
-        code.spaces[1..]
-            .iter_mut()
-            .for_each(|space| space.map(range.clone(), mapping.clone()));
     }
 }
 
@@ -205,43 +204,26 @@ fn add_image(code: &mut Code, image: &Image) -> io::Result<()> {
             if segments.is_empty() {
                 return Err(io::Error::other("it has no executable segment"));
             }
-            let identity = Identity {
-                build_id: Vec::new(),
-                recorded: None,
-                search: code.search.clone(),
-            };
+            let identity = Identity::new(Vec::new(), &code.search);
             let module = Arc::new(Module::file(path, identity, Some(binary)));
             for (address, file) in segments {
                 let mapping = Mapping {
                     module: module.clone(),
                     bias: address.wrapping_sub(file.start),
                 };
-                map_everywhere(
-                    code,
-                    span(address, (file.end - file.start) as usize),
-                    mapping,
-                );
+                let range = span(address, (file.end - file.start) as usize);
+                code.overrides.map(range, Window::default(), &mapping);
             }
         }
         Image::Memory(path, address) => {
-            let bytes = Bytes::map(path)?;
-            let module = Arc::new(Module::memory(
-                &path.to_string_lossy(),
-                *address,
-                Vec::new(),
-            ));
-            map_everywhere(
-                code,
-                span(*address, bytes.len()),
-                Mapping { module, bias: 0 },
-            );
-            if is_kernel(*address) {
-                code.kernel.captured.push((*address, bytes));
-            } else {
-                code.spaces[1..]
-                    .iter_mut()
-                    .for_each(|space| space.capture(*address, bytes.clone()));
-            }
+            let copy = Captured {
+                address: *address,
+                bytes: Bytes::map(path)?,
+            };
+            let module = Module::memory(&path.to_string_lossy(), *address, Vec::new());
+            code.overrides
+                .map(copy.range(), Window::default(), &Mapping::memory(module));
+            code.overrides.add_original(copy);
         }
     }
     Ok(())

@@ -2,12 +2,16 @@
 
 //! An opened trace: its streams, its threads and their code.
 
+mod change;
 mod history;
+mod holes;
 mod input;
+mod live;
 mod load;
 mod modules;
 mod packets;
 mod samples;
+mod spaces;
 mod stream;
 mod tasks;
 
@@ -15,14 +19,15 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 pub use input::{Cpu, Error, Image, Input};
+pub use live::Live;
 pub use packets::PacketAt;
-pub use samples::Sample;
+pub use samples::{LbrOccasion, Sample};
 pub(crate) use stream::{Stream, Stretch};
 use tasks::Tasks;
 pub use tasks::Thread;
 pub(crate) use tasks::Untraced;
 
-use crate::code::{Bytes, Code, Location, View};
+use crate::code::{Code, Function, Location, View};
 use crate::flow::Timing;
 
 /// A copy of the ring buffers, which decodes on its own.
@@ -41,6 +46,16 @@ pub struct Snapshot {
     pub reason: String,
 }
 
+/// Hits of a trigger that came while it could not act.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Missed {
+    /// Where the trigger was.
+    pub place: String,
+    /// How many.
+    pub count: u64,
+}
+
 /// A recording or a raw stream, ready to be decoded.
 ///
 /// Times are nanoseconds on perf's clock.
@@ -55,7 +70,8 @@ pub struct Trace {
     pub(crate) plain_returns: bool,
     snapshots: Vec<Snapshot>,
     /// The file, if it has samples with branches.
-    sampled: Option<Bytes>,
+    sampled: Option<load::File>,
+    missed: Vec<Missed>,
     warnings: Vec<String>,
     /// Whether a walk has missed the kernel's code.
     pub(crate) lacks_kernel: AtomicBool,
@@ -72,6 +88,7 @@ impl Trace {
             plain_returns: false,
             snapshots: Vec::new(),
             sampled: None,
+            missed: Vec::new(),
             warnings: Vec::new(),
             lacks_kernel: AtomicBool::new(false),
         }
@@ -110,6 +127,16 @@ impl Trace {
     /// The snapshots, of which a continuous recording has none.
     pub fn snapshots(&self) -> &[Snapshot] {
         &self.snapshots
+    }
+
+    /// The hits that triggers missed.
+    pub fn missed(&self) -> &[Missed] {
+        &self.missed
+    }
+
+    /// The functions that decoding has met so far, in no particular order.
+    pub fn functions(&self) -> impl Iterator<Item = &Function> {
+        self.code.functions()
     }
 
     /// The time of the first packet or sample, if the trace has time.

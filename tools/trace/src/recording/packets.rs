@@ -5,7 +5,7 @@
 use std::io;
 
 use super::{Stream, Stretch, Trace};
-use crate::flow::{Clock, NoPacket, Packet, Parser, Segment};
+use crate::flow::{NoPacket, Packet, Parser, Segment};
 use crate::{Cause, Selection};
 
 /// A packet, or the lack of one, and its place.
@@ -54,20 +54,25 @@ impl Trace {
     }
 
     pub(crate) fn first_time(&self, stream: &Stream) -> Option<u64> {
+        self.first_time_in(&stream.stretches)
+    }
+
+    /// The time of the last timing packet.
+    pub(super) fn last_time_in(&self, stretch: &Stretch) -> Option<u64> {
+        let segment = Segment::before(stretch, u64::MAX)?;
+        let mut clock = segment.clock(stretch, self.timing);
+        segment.packets().for_each(|packet| clock.update(packet));
+        Some(clock.time()).filter(|&time| time != 0)
+    }
+
+    pub(super) fn first_time_in(&self, stretches: &[Stretch]) -> Option<u64> {
         self.timing.to_time?;
-        let segments = stream.stretches.iter().flat_map(Segment::all);
-        let mut clock = Clock::new(self.timing);
-        let time_in = |segment: Segment| {
-            segment.header().find_map(|packet| {
-                clock.update(packet);
-                Some(clock.time()).filter(|&time| time != 0)
-            })
-        };
+        let segments = stretches.iter().flat_map(Segment::all);
         // A trace with time has it in the header of each PSB, unless an overflow cuts that short.
         segments
             .filter(|segment| !segment.begins_in_guest())
             .take(4)
-            .find_map(time_in)
+            .find_map(|segment| segment.time(self.timing))
     }
 
     /// Shows `visit` the packets of one stream after another.

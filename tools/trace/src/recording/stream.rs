@@ -22,7 +22,7 @@ pub(crate) struct Stretch {
     /// Each with its position in the stretch.
     pieces: Vec<(u64, Bytes)>,
     /// Why data is missing before it, and how many bytes, or zero if that is unknown.
-    loss: Option<(Cause, u64)>,
+    pub loss: Option<(Cause, u64)>,
     /// Whether it comes from a ring, and may thus begin anywhere.
     from_ring: bool,
     /// See [`Segment::clock`](crate::flow::Segment::clock).
@@ -95,6 +95,10 @@ pub(crate) struct Stream {
     /// The index of the only thread that it traces.
     pub thread: Option<u32>,
     pub snapshot: usize,
+    /// Whether it is a ring's, which had overwritten older trace.
+    pub has_wrapped: bool,
+    /// A time by which it had ended.
+    pub collected: Option<u64>,
     pub stretches: Vec<Stretch>,
 }
 

@@ -40,7 +40,7 @@ impl Thread {
 
 #[derive(Default)]
 pub(super) struct Process {
-    /// Its address spaces, each with the time from which it holds.
+    /// The address spaces of its programs, each with the time from which it holds.
     pub spaces: Vec<(u64, u32)>,
 }
 
@@ -50,11 +50,14 @@ pub(super) struct Slot {
     pub thread: u32,
 }
 
-/// A time during which, as the recorder knows, a thread was not traced.
+/// A time during which a thread ran, and of which there is no trace.
 pub(crate) struct Untraced {
     pub thread: u32,
     pub time: Range<u64>,
-    pub cause: Cause,
+    /// `None` if a gap in the trace data tells of it already.
+    pub cause: Option<Cause>,
+    /// The only snapshot that lacks it.
+    pub snapshot: Option<usize>,
 }
 
 pub(crate) struct Tasks {
@@ -62,8 +65,6 @@ pub(crate) struct Tasks {
     pub untraced: Vec<Untraced>,
     pub threads: Vec<Thread>,
     pub(super) processes: Vec<Process>,
-    /// For each address space, a number that only `exec` changes.
-    pub programs: Vec<u32>,
     pub(super) slots: HashMap<u32, Vec<Slot>>,
     /// The best guess at who ran, when no record tells.
     pub(super) main: u32,
@@ -74,7 +75,6 @@ impl Default for Tasks {
         Self {
             threads: vec![Thread::default()],
             processes: vec![Process::default()],
-            programs: vec![0],
             untraced: Vec::new(),
             slots: HashMap::default(),
             main: 0,
@@ -83,7 +83,7 @@ impl Default for Tasks {
 }
 
 impl Tasks {
-    fn slots(&self, stream: &Stream) -> &[Slot] {
+    pub(super) fn slots(&self, stream: &Stream) -> &[Slot] {
         stream
             .cpu
             .and_then(|cpu| self.slots.get(&cpu))
@@ -137,20 +137,29 @@ impl Tasks {
             .map_or_else(|| self.running(stream, time), |slot| slot.thread)
     }
 
+    /// The latest that code can have run on the stream's CPU, if the next time stamp is `stamp`.
+    pub fn horizon(&self, stream: &Stream, stamp: u64) -> u64 {
+        let slots = self.slots(stream);
+        let begun = &slots[..slots.partition_point(|slot| slot.time.start < stamp)];
+        begun.last().map_or(stamp, |last| last.time.end.min(stamp))
+    }
+
+    /// The address spaces of `thread` from `time` on, each with the time from which it holds.
+    pub fn spaces_from(&self, thread: u32, time: u64) -> &[(u64, u32)] {
+        let spaces = &self.processes[self.threads[thread as usize].process].spaces;
+        &spaces[spaces
+            .partition_point(|space| space.0 <= time)
+            .saturating_sub(1)..]
+    }
+
     /// The address space in which `thread` reaches `address`. A time of zero is unknown.
     pub fn space(&self, code: &Code, thread: u32, time: u64, address: u64) -> u32 {
-        let spaces = &self.processes[self.threads[thread as usize].process].spaces;
-        let has_code = |space: &&(u64, u32)| {
-            is_kernel(address) || code.spaces[space.1 as usize].mapping(address).is_some()
-        };
-        let found = if time == 0 {
-            spaces.iter().rev().find(has_code).or(spaces.last())
-        } else {
+        let spaces = self.spaces_from(thread, time);
+        let has_code = |space: &&(u64, u32)| is_kernel(address) || code.is_mapped(space.1, address);
+        let found = match time {
+            0 => spaces.iter().rev().find(has_code).or(spaces.last()),
             // The trace's time lags, so an `exec` may have happened already.
-            let from_now = &spaces[spaces
-                .partition_point(|space| space.0 <= time)
-                .saturating_sub(1)..];
-            from_now.iter().take(3).find(has_code).or(from_now.first())
+            _ => spaces.iter().take(3).find(has_code).or(spaces.first()),
         };
         found.map_or(0, |space| space.1)
     }

@@ -106,6 +106,12 @@ pub enum Cause {
     VirtualMachine,
     /// An erratum of the processor leaves open which branch left the traced range.
     Erratum,
+    /// The thread ran on a CPU whose ring has overwritten that time.
+    Overwritten,
+    /// The code changed at about this time, and the trace does not say whether before or after.
+    UncertainCode,
+    /// A loop or a recursion has no conditional branch, so its laps leave no trace.
+    UncountedLoop,
 }
 
 impl fmt::Display for Cause {
@@ -122,6 +128,9 @@ impl fmt::Display for Cause {
             Self::NoSync => "no sync point",
             Self::VirtualMachine => "virtual machine",
             Self::Erratum => "erratum",
+            Self::Overwritten => "overwritten",
+            Self::UncertainCode => "uncertain code",
+            Self::UncountedLoop => "uncounted loop",
         })
     }
 }

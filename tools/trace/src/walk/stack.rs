@@ -7,7 +7,7 @@
 //! it begins a call, and inside a function that is on the stack it unwinds to that.
 
 use std::collections::VecDeque;
-use std::io;
+use std::{io, mem};
 
 use super::event::{Entry, Event, Frame};
 use crate::code::{Function, Role, is_kernel};
@@ -169,6 +169,15 @@ impl<'t> Stack<'t> {
             Branch::Return if self.return_to(out, to, true)? => Ok(()),
             Branch::Return => self.stray_return(out, to),
             Branch::Jump => self.jump(out, to),
+            // A retpoline that is inlined has called one of its own labels first.
+            Branch::Dispatch => match self
+                .frames
+                .last_mut()
+                .map(|top| mem::take(&mut top.local_return))
+            {
+                Some(next @ 1..) if to.is_entry => self.push(out, to.function, Entry::Call, next),
+                _ => self.jump(out, to),
+            },
             Branch::FarCall | Branch::Async if is_kernel(from) && !is_kernel(to.address) => {
                 self.far_return(out, from, to)
             }
@@ -256,7 +265,7 @@ impl<'t> Stack<'t> {
     #[cold]
     fn stray_return(&mut self, out: &mut impl Observer<'t>, to: Target<'t>) -> io::Result<()> {
         if let Some(top) = self.frames.last_mut().filter(|top| top.local_return != 0) {
-            let is_retpoline = std::mem::take(&mut top.local_return) != to.address;
+            let is_retpoline = mem::take(&mut top.local_return) != to.address;
             return if is_retpoline && !Self::is_in(top, to.function) {
                 self.jump(out, to)
             } else {

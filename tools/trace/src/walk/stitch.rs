@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering;
 use super::Visitor;
 use super::event::{Cause, Context, Event, Frame, Gap, Run, State};
 use super::stack::{Observer, Stack, Target};
-use crate::code::{Role, View, is_kernel};
+use crate::code::{Lack, Role, View, is_kernel};
 use crate::flow::{Branch, Feed, Pool, Step};
 use crate::recording::{Stream, Untraced};
 use crate::{Options, Trace};
@@ -22,8 +22,10 @@ struct ThreadState<'t> {
     time: u64,
     /// Until when it is known to stay on its CPU.
     running_until: u64,
-    /// See `Tasks::programs`.
-    program: u32,
+    /// Until when it runs without a trace, so that its time goes to no function.
+    unseen_until: u64,
+    /// Its address space, which only `exec` changes.
+    space: u32,
     cpu: Option<u32>,
     view: View,
 }
@@ -38,6 +40,8 @@ struct Lane<'t> {
     thread: u32,
     /// The thread that the records suggest. In the kernel, `__switch_to` knows better.
     suggested: u32,
+    /// That thread's address space.
+    space: u32,
     /// The thread's turn on the CPU, and whether the switch to it was seen.
     turn: (usize, bool),
     running: bool,
@@ -147,6 +151,7 @@ impl<'a, 't> Stitcher<'a, 't> {
             view: View::default(),
             thread: self.trace.tasks.running(stream, 0),
             suggested: self.trace.tasks.running(stream, 0),
+            space: 0,
             turn: (0, false),
             running: false,
             gap: None,
@@ -163,6 +168,7 @@ impl<'a, 't> Stitcher<'a, 't> {
         let untraced = self.trace.tasks.untraced.iter();
         let mut untraced = untraced
             .filter(|gap| Some(gap.time.start) >= begin && gap.time.start < until)
+            .filter(|gap| gap.snapshot.is_none_or(|only| only == streams[0].snapshot))
             .peekable();
         while let Some(Reverse((time, index))) = queue.pop() {
             while let Some(gap) = untraced.next_if(|gap| gap.time.start < time) {
@@ -186,9 +192,8 @@ impl<'a, 't> Stitcher<'a, 't> {
                 None => self.close_gap(lane, false)?,
             }
         }
-        if !in_snapshot {
-            untraced.try_for_each(|gap| self.untraced(gap))?;
-        }
+        let mut rest = untraced.filter(|gap| !in_snapshot || gap.snapshot.is_some());
+        rest.try_for_each(|gap| self.untraced(gap))?;
         (0..self.threads.len() as u32).try_for_each(|thread| {
             // The threads that wait in the kernel have not been told the time yet.
             if cut
@@ -280,9 +285,21 @@ impl<'a, 't> Stitcher<'a, 't> {
                 let (stack, mut out) = self.thread(lane.thread);
                 stack.stop(&mut out, branch, next)
             }
-            Step::Thread(thread) => {
-                lane.suggested = thread;
+            Step::Thread { thread, space } => {
+                (lane.suggested, lane.space) = (thread, space);
                 Ok(())
+            }
+            Step::Uncounted(address) => {
+                let (cause, address) = (Cause::UncountedLoop, Some(address));
+                self.emit(
+                    lane.thread,
+                    Event::Gap(Gap {
+                        cause,
+                        address,
+                        bytes: None,
+                        duration: None,
+                    }),
+                )
             }
             Step::View(view) => {
                 lane.view = view;
@@ -324,6 +341,7 @@ impl<'a, 't> Stitcher<'a, 't> {
             if state.time == 0 {
                 state.time = now;
             }
+            state.time = state.time.max(state.unseen_until.min(now));
             let since = state.time;
             if since >= now {
                 return Ok(());
@@ -355,11 +373,8 @@ impl<'a, 't> Stitcher<'a, 't> {
     fn adopt(&mut self, lane: &mut Lane<'t>, address: u64) -> io::Result<()> {
         lane.turn = (self.trace.tasks.turn(lane.stream, lane.time), false);
         self.assign(lane, lane.suggested)?;
-        let program = self.trace.tasks.programs[lane.view.space as usize];
-        if !is_kernel(address)
-            && program
-                != std::mem::replace(&mut self.threads[lane.thread as usize].program, program)
-        {
+        let space = &mut self.threads[lane.thread as usize].space;
+        if !is_kernel(address) && std::mem::replace(space, lane.space) != lane.space {
             // Nothing survives an `exec`.
             let (stack, mut out) = self.thread(lane.thread);
             stack.unwind(&mut out, 0, false)?;
@@ -412,6 +427,11 @@ impl<'a, 't> Stitcher<'a, 't> {
         address: u64,
         bytes: u64,
     ) -> io::Result<()> {
+        let is_uncertain = || self.trace.code.lack(lane.view, address) == Lack::Uncertain;
+        let cause = match cause {
+            Cause::MissingCode if is_uncertain() => Cause::UncertainCode,
+            cause => cause,
+        };
         if cause == Cause::MissingCode {
             self.trace.locate(lane.view, address).module.note_shown();
             self.trace
@@ -439,9 +459,10 @@ impl<'a, 't> Stitcher<'a, 't> {
         if !was_running && address != 0 {
             self.adopt(lane, address)?;
         }
-        self.threads[lane.thread as usize]
-            .stack
-            .gap(matches!(cause, Cause::MissingCode | Cause::VirtualMachine));
+        self.threads[lane.thread as usize].stack.gap(matches!(
+            cause,
+            Cause::MissingCode | Cause::UncertainCode | Cause::VirtualMachine
+        ));
         let gap = Gap {
             cause,
             address: Some(address).filter(|&address| address != 0),
@@ -453,17 +474,23 @@ impl<'a, 't> Stitcher<'a, 't> {
     }
 
     fn untraced(&mut self, gap: &Untraced) -> io::Result<()> {
+        // The history of a thread may simply begin after a ring's oldest trace.
+        if gap.cause == Some(Cause::Overwritten) && self.threads[gap.thread as usize].time == 0 {
+            return Ok(());
+        }
         self.account(gap.thread, gap.time.start)?;
-        self.threads[gap.thread as usize].stack.gap(false);
-        let duration = gap
-            .time
-            .end
-            .checked_sub(gap.time.start)
-            .filter(|&duration| duration != 0);
+        let state = &mut self.threads[gap.thread as usize];
+        state.unseen_until = gap.time.end;
+        let Some(cause) = gap.cause else {
+            return Ok(());
+        };
+        state.stack.gap(false);
+        let duration = gap.time.end.checked_sub(gap.time.start);
+        let duration = duration.filter(|&duration| duration != 0 && gap.time.end != u64::MAX);
         self.emit(
             gap.thread,
             Event::Gap(Gap {
-                cause: gap.cause,
+                cause,
                 address: None,
                 bytes: None,
                 duration,

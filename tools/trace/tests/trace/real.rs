@@ -67,7 +67,13 @@ fn skylake_branches() {
     let (trace, selection) = (Trace::open(path).unwrap(), Selection::default());
     let samples: Vec<_> = trace.samples(&selection).collect();
     assert_eq!(samples.len(), 13);
-    assert!(samples.iter().all(|sample| sample.branches.len() == 32));
+    assert!(
+        samples
+            .iter()
+            .map(|sample| sample.branches.len())
+            .sum::<usize>()
+            == 387
+    );
     let first = samples[0].branches[0];
     assert_eq!(
         (first.from, first.to),

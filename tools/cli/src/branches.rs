@@ -12,7 +12,16 @@ use serde_json::{Value, json};
 
 use crate::terminal::{self, escape};
 
-fn heading(occasion: &Occasion) -> String {
+/// What comes first in each line.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Lead {
+    /// The record's index.
+    Index,
+    /// Columns for scripts: both addresses, the prediction and the cycles.
+    Columns,
+}
+
+pub fn heading(occasion: &Occasion) -> String {
     let stamp = occasion.stamp;
     let what = match occasion.cause {
         Some(LbrCause::Signal) => format!("was killed by {}", signal_name(occasion.signal)),
@@ -60,13 +69,22 @@ fn site(site: &Site) -> String {
 }
 
 fn write_text(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
-    let branches = &snapshot.branches;
-    let summary = if branches.is_empty() {
+    let summary = if snapshot.branches.is_empty() {
         "No branches were recorded."
     } else {
         "Its last branches, newest first:"
     };
     writeln!(out, "{}. {summary}", escape(&heading(&snapshot.occasion)))?;
+    write_branches(out, snapshot, Lead::Index)?;
+    writeln!(out)
+}
+
+/// Writes the reasons to doubt a snapshot, and a line for each branch.
+pub fn write_branches(out: &mut impl Write, snapshot: &Snapshot, lead: Lead) -> io::Result<()> {
+    let (branches, remark) = (
+        &snapshot.branches,
+        if lead == Lead::Columns { "# " } else { "" },
+    );
     for (condition, doubt) in [
         (
             LbrConditions::STOPPED,
@@ -82,7 +100,7 @@ fn write_text(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
         ),
     ] {
         if snapshot.occasion.conditions.contains(condition) {
-            writeln!(out, "Beware: {doubt}.")?;
+            writeln!(out, "{remark}Beware: {doubt}.")?;
         }
     }
     let sources: Vec<_> = branches.iter().map(|branch| site(&branch.from)).collect();
@@ -94,23 +112,48 @@ fn write_text(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
         .min(60);
     for (index, (branch, from)) in branches.iter().zip(sources).enumerate() {
         let mut remarks = Vec::from_iter(branch.kind.map(|kind| kind.name().replace('_', " ")));
-        remarks.extend(branch.cycles.map(|cycles| super::count(cycles, "cycle")));
-        remarks.extend((branch.mispredicted == Some(true)).then(|| "mispredicted".into()));
+        let cycles = branch.cycles.map(|cycles| terminal::count(cycles, "cycle"));
+        let prediction = branch
+            .mispredicted
+            .map(|wrong| if wrong { "mispredicted" } else { "predicted" });
+        if lead == Lead::Index {
+            write!(out, "{index:3}")?;
+            remarks.extend(cycles);
+            remarks.extend(
+                prediction
+                    .filter(|_| branch.mispredicted == Some(true))
+                    .map(String::from),
+            );
+        } else {
+            let address = |site: &Site| {
+                if site.is_hidden() {
+                    "-".into()
+                } else {
+                    format!("{:x}", site.address)
+                }
+            };
+            let (from, to, cycles) = (
+                address(&branch.from),
+                address(&branch.to),
+                cycles.unwrap_or("-".into()),
+            );
+            write!(
+                out,
+                "{from:<16} {to:<16} {:<12} {cycles:>12}",
+                prediction.unwrap_or("-")
+            )?;
+        }
         let remarks = if remarks.is_empty() {
             String::new()
         } else {
             format!("  [{}]", remarks.join(", "))
         };
-        writeln!(
-            out,
-            "{index:3}  {from:width$} -> {}{remarks}",
-            site(&branch.to)
-        )?;
+        writeln!(out, "  {from:width$} -> {}{remarks}", site(&branch.to))?;
     }
-    writeln!(out)
+    Ok(())
 }
 
-fn to_json(
+pub fn to_json(
     Snapshot {
         occasion, branches, ..
     }: &Snapshot,

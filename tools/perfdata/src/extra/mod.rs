@@ -24,6 +24,39 @@ pub enum GapCause {
     Unfollowed,
 }
 
+/// The time within which something changed. If the two are equal, the moment is known.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Window {
+    /// It had not changed before this.
+    pub earliest: u64,
+    /// It had by this.
+    pub latest: u64,
+}
+
+impl Window {
+    /// A known moment.
+    pub fn at(time: u64) -> Self {
+        Self {
+            earliest: time,
+            latest: time,
+        }
+    }
+}
+
+/// What some addresses came to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Content<'a> {
+    /// This code.
+    Bytes(&'a [u8]),
+    /// So many bytes of code that was gone before it could be copied.
+    Unknown(u64),
+    /// So many bytes of nothing.
+    Freed(u64),
+    /// So many bytes of the file that is mapped there.
+    Original(u64),
+}
+
 const GAP_CAUSES: [GapCause; 3] = [GapCause::OtherCpu, GapCause::Error, GapCause::Unfollowed];
 
 /// One of our records. Times are on the clock of the other records. A `pid` or `tid` of
@@ -78,6 +111,32 @@ pub enum Extra<'a> {
         conditions: u32,
         name: &'a [u8],
     },
+    /// A change to code that no file has.
+    Version {
+        pid: u32,
+        address: u64,
+        since: Window,
+        content: Content<'a>,
+    },
+    /// As `Symbols`, for lines that appeared during the recording.
+    NewSymbols {
+        pid: u32,
+        since: Window,
+        text: &'a [u8],
+    },
+    /// Identifies the file that was mapped at `address` and `time`, where the mapping's record
+    /// cannot. For a kernel module that is its build id. For a program without one it is the XXH3-128
+    /// of its contents, and for a file that was copied as memory it is empty.
+    FileId {
+        pid: u32,
+        address: u64,
+        time: u64,
+        id: &'a [u8],
+    },
+    /// Something that the recording lacks, in words.
+    Warning(&'a [u8]),
+    /// The trigger at `place` was hit this often while it could not act.
+    Missed { count: u64, place: &'a [u8] },
 }
 
 impl<'a> Extra<'a> {
@@ -91,6 +150,10 @@ impl<'a> Extra<'a> {
         }
         let payload = payload.get(..(tag >> 32) as usize)?;
         let (pid, tid) = (a as u32, (a >> 32) as u32);
+        let since = Window {
+            earliest: b,
+            latest: c,
+        };
         Some(match tag as u32 {
             1 => Self::Gap {
                 cause: *GAP_CAUSES.get(e as usize)?,
@@ -129,6 +192,34 @@ impl<'a> Extra<'a> {
                 filter: d as u32,
                 conditions: e as u32,
                 name: payload,
+            },
+            8 => Self::Version {
+                pid,
+                address: d,
+                since,
+                content: match f {
+                    0 => Content::Bytes(payload),
+                    1 => Content::Unknown(e),
+                    2 => Content::Freed(e),
+                    3 => Content::Original(e),
+                    _ => return None,
+                },
+            },
+            9 => Self::NewSymbols {
+                pid,
+                since,
+                text: payload,
+            },
+            10 => Self::FileId {
+                pid,
+                address: c,
+                time: b,
+                id: payload,
+            },
+            11 => Self::Warning(payload),
+            12 => Self::Missed {
+                count: b,
+                place: payload,
             },
             _ => return None,
         })
@@ -188,6 +279,42 @@ impl<'a> Extra<'a> {
                 [0, cause, signal, filter, conditions, 0].map(u64::from),
                 name,
             ),
+            Self::Version {
+                pid,
+                address,
+                since,
+                content,
+            } => {
+                let (kind, size, bytes): (_, _, &[u8]) = match content {
+                    Content::Bytes(bytes) => (0, 0, bytes),
+                    Content::Unknown(size) => (1, size, &[]),
+                    Content::Freed(size) => (2, size, &[]),
+                    Content::Original(size) => (3, size, &[]),
+                };
+                (
+                    8,
+                    [
+                        pid.into(),
+                        since.earliest,
+                        since.latest,
+                        address,
+                        size,
+                        kind,
+                    ],
+                    bytes,
+                )
+            }
+            Self::NewSymbols { pid, since, text } => {
+                (9, [pid.into(), since.earliest, since.latest, 0, 0, 0], text)
+            }
+            Self::FileId {
+                pid,
+                address,
+                time,
+                id,
+            } => (10, [pid.into(), time, address, 0, 0, 0], id),
+            Self::Warning(text) => (11, [0; WORDS], text),
+            Self::Missed { count, place } => (12, [0, count, 0, 0, 0, 0], place),
         };
         let payload = &payload[..payload.len().min(MAX_PAYLOAD)];
         let head = [MAGIC, tag | (payload.len() as u64) << 32]
@@ -202,92 +329,4 @@ impl<'a> Extra<'a> {
 }
 
 #[cfg(test)]
-mod tests {
-    use super::*;
-
-    /// Files in the wild hold these bytes.
-    #[test]
-    fn the_layout_is_fixed() {
-        let (cpu, pid, tid, start, end) = (3, 0x11, 0x22, 4, 5);
-        let (task, cause) = (0x22_0000_0011, GapCause::Unfollowed);
-        #[rustfmt::skip]
-        let layouts: [(Extra, [u64; 8]); 7] = [
-            (Extra::Gap { cause, cpu, pid, tid, start, end }, [1, task, 4, 5, 3, 2, 0, 0]),
-            (Extra::Hold { pid, tid, start, end }, [2, task, 4, 5, 0, 0, 0, 0]),
-            (
-                Extra::Snapshot { number: 6, time: 4, cpu, pid, tid, duration: 7, reason: b"A" },
-                [1 << 32 | 3, task, 4, 0, 3, 6, 7, 0x41],
-            ),
-            (
-                Extra::Code { pid, address: 6, time: 4, bytes: b"A" },
-                [1 << 32 | 4, 0x11, 4, 6, 0, 0, 0, 0x41],
-            ),
-            (Extra::Symbols { pid, text: b"A" }, [1 << 32 | 5, 0x11, 0, 0, 0, 0, 0, 0x41]),
-            (Extra::Vdso(b"A"), [1 << 32 | 6, 0, 0, 0, 0, 0, 0, 0x41]),
-            (
-                Extra::Lbr { cause: 3, signal: 11, filter: 1, conditions: 4, name: b"A" },
-                [1 << 32 | 7, 0, 3, 11, 1, 4, 0, 0x41],
-            ),
-        ];
-        for (extra, words) in layouts {
-            let body = [b"hypertrc", words.map(u64::to_le_bytes).as_flattened()].concat();
-            assert_eq!(Extra::parse(65, &body), Some(extra));
-            assert_eq!(extra.encode(), (65, body));
-        }
-    }
-
-    #[test]
-    fn records_survive_a_round_trip_and_any_cut() {
-        let (cpu, pid, tid, start, end) = (3, 70_000, u32::MAX, 1 << 40, 1 << 41);
-        for extra in [
-            Extra::Gap {
-                cause: GapCause::Unfollowed,
-                cpu,
-                pid,
-                tid,
-                start,
-                end,
-            },
-            Extra::Hold {
-                pid,
-                tid,
-                start,
-                end,
-            },
-            Extra::Snapshot {
-                number: 2,
-                time: start,
-                cpu,
-                pid,
-                tid,
-                duration: 9,
-                reason: b"f",
-            },
-            Extra::Code {
-                pid,
-                address: u64::MAX - 9,
-                time: end,
-                bytes: &[0xc3; 9],
-            },
-            Extra::Symbols {
-                pid,
-                text: b"1000 10 jitted\n",
-            },
-            Extra::Vdso(b"\x7fELF"),
-            Extra::Lbr {
-                cause: 3,
-                signal: 11,
-                filter: 1,
-                conditions: 4,
-                name: b"a.out",
-            },
-        ] {
-            let (kind, body) = extra.encode();
-            assert_eq!(Extra::parse(kind, &body), Some(extra));
-            assert_eq!(Extra::parse(kind + 1, &body), None);
-            for size in 0..body.len() {
-                assert!(Extra::parse(kind, &body[..size]).is_none_or(|cut| cut == extra));
-            }
-        }
-    }
-}
+mod tests;
