@@ -12,7 +12,10 @@ fn branch_stacks() {
     let listing = Scratch::new().host(&format!("hypertrace lbr dump --json {file:?}"));
     let samples: Vec<Value> = listing.lines().map(|line| line.parse().unwrap()).collect();
     let depth = |sample: &Value| sample["branches"].as_array().unwrap().len();
-    assert!(samples.len() == 13 && samples.iter().all(|sample| depth(sample) == 32));
+    // Of the 416 slots, 29 are empty.
+    assert_eq!((samples.len(), samples.iter().map(depth).sum()), (13, 387));
+    let report = Scratch::new().host(&format!("hypertrace report --json {file:?}"));
+    assert_eq!(report.parse::<Value>().unwrap()["branches"], 387);
     let first = &samples[0]["branches"][0];
     assert_eq!(
         [&first["from"]["address"], &first["to"]["address"]],

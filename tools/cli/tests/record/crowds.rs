@@ -25,30 +25,35 @@ static CASES: &[Case] = &[
 
 pub static TWO_CPUS: Guest = Guest {
     name: "crowd_on_2",
+    build: "",
     options: &["--cpus", "2"],
     cases: CASES,
 };
 
 pub static FOUR_CPUS: Guest = Guest {
     name: "crowd_on_4",
+    build: "",
     options: &["--cpus", "4"],
     cases: CASES,
 };
 
 pub static LINUX_6_18: Guest = Guest {
     name: "slow::crowd_on_linux_6.18",
+    build: "",
     options: &["--kernel", "6.18"],
     cases: CASES,
 };
 
 pub static LINUX_7_0: Guest = Guest {
     name: "slow::crowd_on_linux_7.0",
+    build: "",
     options: &["--kernel", "7.0", "--cpus", "4"],
     cases: CASES,
 };
 
 pub static LINUX_7_2: Guest = Guest {
     name: "slow::crowd_on_linux_7.2",
+    build: "",
     options: &["--kernel", "7.2"],
     cases: CASES,
 };

@@ -6,6 +6,7 @@ use crate::{Case, Guest};
 
 pub static FILES: Guest = Guest {
     name: "files",
+    build: "",
     options: &[],
     cases: &[
         Case(

@@ -30,6 +30,8 @@ pub struct Case(pub &'static str, pub &'static str, pub fn(&Run));
 /// Cases that share a boot. They run in this order, in one folder.
 pub struct Guest {
     pub name: &'static str,
+    /// A script for the host that builds further programs, from the sources in `$SOURCES`.
+    pub build: &'static str,
     /// For `hypertrace vm`.
     pub options: &'static [&'static str],
     pub cases: &'static [Case],
@@ -52,6 +54,8 @@ impl Guest {
     /// The folder that `cases` leave, or what went wrong with the guest itself.
     fn boot(&self, cases: &[&Case]) -> Result<Scratch, String> {
         let scratch = workbench();
+        let sources = checkout().join("tools/cli/tests/record/programs");
+        scratch.host(&format!("SOURCES={sources:?}\n{}", self.build));
         let mut script = String::new();
         for Case(name, commands, _) in cases {
             scratch.write(&format!("{name}.sh"), format!("{FUNCTIONS}{commands}"));
@@ -88,7 +92,25 @@ impl Guest {
                 Err(format!("{output}\nThe files are in {}", folder.display()).into())
             })
         };
-        self.cases.iter().map(trial).collect()
+        let mut trials = Vec::from_iter(self.cases.iter().map(trial));
+        let everything = Trial::test(format!("{}/perf_reads_every_file", self.name), move || {
+            let scratch = booted
+                .get_or_init(|| self.boot(&Vec::from_iter(self.cases)))
+                .as_ref()?;
+            Run {
+                scratch,
+                output: String::new(),
+            }
+            .perf_reads_every_file();
+            Ok(())
+        });
+        trials.extend(
+            self.cases
+                .iter()
+                .any(|case| case.1.contains("record "))
+                .then_some(everything),
+        );
+        trials
     }
 }
 

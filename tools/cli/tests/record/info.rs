@@ -18,6 +18,7 @@ pub fn problems(run: &Run, name: &str) -> Vec<String> {
 
 pub static DIAGNOSES: Guest = Guest {
     name: "diagnoses",
+    build: "",
     options: &["--cpu", "alderlake"],
     cases: &[
         Case("healthy", "hypertrace info --json >healthy", |run| {
@@ -96,6 +97,7 @@ pub static DIAGNOSES: Guest = Guest {
 
 pub static NO_TRACING: Guest = Guest {
     name: "no_tracing",
+    build: "",
     options: &["--cpu", "none"],
     cases: &[
         Case(

@@ -87,6 +87,7 @@ const HITS: Case = Case(
 
 pub static ARCHITECTURAL_LBR: Guest = Guest {
     name: "architectural_lbr",
+    build: "",
     options: &[],
     cases: &[
         SMASHED,
@@ -182,6 +183,7 @@ pub static ARCHITECTURAL_LBR: Guest = Guest {
 
 pub static LEGACY_LBR: Guest = Guest {
     name: "legacy_lbr",
+    build: "",
     options: &["--cpu", "haswell"],
     cases: &[SMASHED, HITS],
 };
@@ -201,6 +203,7 @@ const WITHOUT_PT: Case = Case(
 
 pub static AMD_LBR: Guest = Guest {
     name: "amd_lbr",
+    build: "",
     options: &["--cpu", "zen4"],
     cases: &[SMASHED, HITS, WITHOUT_PT, silicon::WRONG_PATHS],
 };

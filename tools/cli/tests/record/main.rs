@@ -3,11 +3,15 @@
 //! The commands that use the module, run in guests. Expected counts come from the arithmetic of
 //! `work.c`. A test is named `GUEST/CASE`, and a guest runs only the cases that are selected.
 
+mod captured;
 mod crowds;
 mod files;
 mod guest;
+mod holes;
 mod info;
 mod lbr;
+mod lifetimes;
+mod names;
 mod places;
 mod released;
 mod run;
@@ -25,17 +29,22 @@ use guest::{Case, Guest};
 use run::Run;
 
 static GUESTS: &[&Guest] = &[
+    &captured::CAPTURED,
     &crowds::TWO_CPUS,
     &crowds::FOUR_CPUS,
     &crowds::LINUX_6_18,
     &crowds::LINUX_7_0,
     &crowds::LINUX_7_2,
     &files::FILES,
+    &holes::HOLES,
     &info::DIAGNOSES,
     &info::NO_TRACING,
     &lbr::ARCHITECTURAL_LBR,
     &lbr::LEGACY_LBR,
     &lbr::AMD_LBR,
+    &lifetimes::WITH_MTC,
+    &lifetimes::WITHOUT_MTC,
+    &names::NAMES,
     &places::FILTERS,
     &places::TRIGGERS,
     &sessions::SESSIONS,

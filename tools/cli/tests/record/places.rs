@@ -6,6 +6,7 @@ use crate::{Case, Guest};
 
 pub static FILTERS: Guest = Guest {
     name: "filters",
+    build: "",
     options: &[],
     cases: &[
         Case(
@@ -151,6 +152,7 @@ pub static FILTERS: Guest = Guest {
 
 pub static TRIGGERS: Guest = Guest {
     name: "triggers",
+    build: "",
     options: &[],
     cases: &[
         Case(

@@ -41,6 +41,29 @@ impl Run<'_> {
         )
     }
 
+    /// Has stock perf decode each recording. It must find no error in one that we find complete.
+    pub fn perf_reads_every_file(&self) {
+        for name in self
+            .host("find . -maxdepth 1 -name '*.data' -size +0 -size -40M")
+            .lines()
+        {
+            let ours = self.host(&format!("hypertrace report --json {name} 2>/dev/null || :"));
+            let Ok(report) = ours.parse().map(Report) else {
+                continue;
+            };
+            if report.0["warnings"].to_string().contains("cut short") {
+                continue;
+            }
+            let errors = self.host(&format!("perf script -i {name} --itrace=e -F ip 2>&1"));
+            // perf takes neither generated code from a file, nor a program without a build id from its cache.
+            let is_beyond_perf =
+                name.contains("unseen") || report.0["functions"].to_string().contains("[anon]");
+            if report.number("gaps") == 0 && report.list("warnings").is_empty() && !is_beyond_perf {
+                assert!(!errors.contains("trace error"), "{name}: {errors:.2000}");
+            }
+        }
+    }
+
     /// The JSON values in a file.
     pub fn json(&self, name: &str) -> Vec<Value> {
         let text = self.scratch.read(name);
@@ -109,6 +132,13 @@ impl Report {
             self.0["warnings"]
         );
         self.has(expected)
+    }
+
+    /// The same, and there is no warning either.
+    #[track_caller]
+    pub fn is_complete(&self, expected: &[(&str, u64)]) -> &Self {
+        assert!(self.list("warnings").is_empty(), "{}", self.0["warnings"]);
+        self.is_exact(expected)
     }
 
     #[track_caller]

@@ -6,6 +6,7 @@ use crate::{Case, Guest};
 
 pub static SESSIONS: Guest = Guest {
     name: "sessions",
+    build: "",
     options: &[],
     cases: &[
         Case(

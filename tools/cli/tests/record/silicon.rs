@@ -15,6 +15,7 @@ fn branches(snapshot: &Value) -> &[Value] {
 /// broken. The decoder would make up for missing code from the cache, so there is none.
 pub static ICE_LAKE: Guest = Guest {
     name: "icelake",
+    build: "",
     options: &["--cpu", "icelake", "--model-option", "counters=off"],
     cases: &[
         Case(

@@ -9,6 +9,7 @@ const TICKS: u64 = 600_000;
 
 pub static STREAMS: Guest = Guest {
     name: "streams",
+    build: "",
     options: &["--append", "nmi_watchdog=1"],
     cases: &[
         Case(

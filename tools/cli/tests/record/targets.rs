@@ -39,6 +39,7 @@ const WITH_KERNEL: Case = Case(
 
 pub static TARGETS: Guest = Guest {
     name: "targets",
+    build: "",
     options: &[],
     cases: &[
         FIB,
@@ -156,12 +157,14 @@ pub static TARGETS: Guest = Guest {
 
 pub static PAGE_TABLE_ISOLATION: Guest = Guest {
     name: "page_table_isolation",
+    build: "",
     options: &["--cpu", "skylake", "--kaslr"],
     cases: &[FAMILY, WITH_KERNEL, crate::silicon::INFO_WHILE_TRACING],
 };
 
 pub static BROADWELL: Guest = Guest {
     name: "broadwell",
+    build: "",
     options: &["--cpu", "broadwell"],
     cases: &[
         FIB,

@@ -26,6 +26,7 @@ const LBR: Case = Case(
 
 pub static INTEL: Guest = Guest {
     name: "perf_on_intel",
+    build: "",
     options: &["--no-module"],
     cases: &[
         Case(
@@ -52,6 +53,7 @@ pub static INTEL: Guest = Guest {
 
 pub static AMD: Guest = Guest {
     name: "perf_on_amd",
+    build: "",
     options: &["--no-module", "--cpu", "zen4"],
     cases: &[LBR],
 };
@@ -59,6 +61,7 @@ pub static AMD: Guest = Guest {
 /// perf takes long to copy the kernel.
 pub static KERNEL: Guest = Guest {
     name: "slow::perf_with_kernel",
+    build: "",
     options: &["--no-module"],
     cases: &[Case(
         "record",

@@ -94,6 +94,47 @@ fn a_crash_log_converts() {
 }
 
 #[test]
+fn a_crash_log_converts_as_people_save_it() {
+    let scratch = Scratch::new();
+    let convert = |filter: &str| {
+        let convert = "hypertrace crash convert - --state . -o crash.data 2>&1";
+        run(
+            &scratch,
+            &format!(r#"{filter} <"$THEN/console.log" | {convert} || echo refused"#),
+        )
+    };
+    for filter in ["fold -w 80", "iconv -f latin1 -t utf-16"] {
+        let summary = convert(filter);
+        assert!(
+            !summary.contains("lost") && !summary.contains("refused"),
+            "{summary}"
+        );
+        assert_same_json(
+            "console.json",
+            &scratch.host("hypertrace report --json crash.data"),
+        );
+    }
+    for (filter, message) in [
+        ("gzip", "is not text"),
+        (
+            "grep -av 'cpu=1 offset=60 '",
+            "lost 96 of CPU 1's 16384 bytes",
+        ),
+        (
+            "grep -av 'crash pt cpu=1'",
+            "lost the \"crash pt\" line of CPU 1",
+        ),
+        (
+            "grep -av 'crash branch cpu=1 index=0 '",
+            "lost 1 of CPU 1's",
+        ),
+    ] {
+        let summary = convert(filter);
+        assert!(summary.contains(message), "{summary}");
+    }
+}
+
+#[test]
 fn the_fuzzer_library_keeps_its_c_interface() {
     let scratch = Scratch::new();
     let include = format!("-I{}", checkout().join("tools/fuzz/include").display());
