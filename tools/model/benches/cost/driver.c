@@ -26,6 +26,7 @@
 #define TRIES		500
 #define CROWD		200
 #define CROWD_CALLS	5000
+#define EXECS		100
 #define PAGE		4096
 #define REQUEST(type, ...) (&(struct type){ .header.size = sizeof(struct type), __VA_ARGS__ })
 #define MUST(call)	must(call, #call)
@@ -327,6 +328,24 @@ static void measure_crowd(const char *name)
 	printf("%s.switches %llu\n", name, context_switches() - switches);
 }
 
+/* A third. It prints what the whole machine did for each run of one of @files programs. */
+static void measure_execs(const char *name, int files)
+{
+	__u64 work = 0;
+	char path[32];
+
+	/* The first run brings the loader and the C library in, and is not counted. */
+	for (int i = -1; i < EXECS; i++) {
+		snprintf(path, sizeof(path), "/tmp/true.%d", i < 0 ? 0 : i % files + (files > 1));
+		if (!MUST(fork()))
+			exit(execl(path, path, NULL));
+		wait(NULL);
+		if (i < 0)
+			work = all_work();
+	}
+	printf("%s.instructions %llu\n", name, (all_work() - work) / EXECS);
+}
+
 int main(int argc, char **argv)
 {
 	const char *work = argv[1], *name = argv[argc - 1];
@@ -358,6 +377,10 @@ int main(int argc, char **argv)
 		measure_stream(name);
 	} else if (!strcmp(work, "crowd")) {
 		measure_crowd(name);
+	} else if (!strcmp(work, "execs")) {
+		measure_execs(name, 1);
+	} else if (!strcmp(work, "new-execs")) {
+		measure_execs(name, EXECS);
 	} else {
 		errx(2, "unknown work %s", work);
 	}

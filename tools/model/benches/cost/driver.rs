@@ -33,6 +33,15 @@ const STREAM_SCRIPT: &str = "
     hypertrace record -q -o /dev/null --buffer 64K -- ./driver crowd held-crowd
     hypertrace record -q -o /dev/null --buffer 32M -- ./driver crowd free-crowd";
 
+/// Each copy has a build id of its own, so that every one of them has to be saved.
+const EXEC_SCRIPT: &str = "
+    cp true.* /tmp
+    for work in execs new-execs; do
+        ./driver $work bare-$work
+        PERF_BUILDID_DIR=/tmp/$work hypertrace record -q -o /dev/null -- ./driver $work our-$work
+        perf record -q -o /dev/null --no-bpf-event -e intel_pt//u ./driver $work perf-$work
+    done";
+
 pub fn run() {
     let scratch = Scratch::new();
     let [model, uapi] =
@@ -42,6 +51,10 @@ pub fn run() {
         include_str!("driver.c"),
         &["-O2", "-Wall", "-pthread", &model, &uapi],
     );
+    for copy in 0..=100 {
+        let build_id = format!("-Wl,--build-id=0x{copy:040x}");
+        scratch.compile(&format!("true.{copy}"), "int main(void) {}", &[&build_id]);
+    }
     // That memory monitor would be counted with the recorders.
     let options = [
         "--cpu",
@@ -51,7 +64,7 @@ pub fn run() {
         "--cpus",
     ];
     let run = |cpus, script| scratch.guest(&[&options[..], &[cpus]].concat(), script);
-    let output = run("2", SCRIPT) + &run("1", STREAM_SCRIPT);
+    let output = run("2", SCRIPT) + &run("1", STREAM_SCRIPT) + &run("1", EXEC_SCRIPT);
     let mut figures = HashMap::new();
     for (name, value) in output.lines().filter_map(|line| line.split_once(' ')) {
         let least = figures.entry(name).or_insert(f64::INFINITY);
@@ -117,6 +130,18 @@ pub fn run() {
         figure("free-crowd", "switches"),
         Target::Ratio(3.0),
     );
+    for (title, work) in [
+        ("Added per exec of a known program", "execs"),
+        (
+            "Added per exec of a new program, which we save",
+            "new-execs",
+        ),
+    ] {
+        let [ours, perf, bare] =
+            ["our", "perf", "bare"].map(|side| instructions(&format!("{side}-{work}")));
+        row(title, ours - bare, perf - bare, Target::None);
+        println!("{:<52} {bare:>9}", "  to an untraced fork, exec and exit");
+    }
     row(
         "LBR save, MSR accesses (peer: the least possible)",
         figure("lbr-save", "msrs"),

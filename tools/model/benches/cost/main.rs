@@ -10,13 +10,18 @@ fn row(work: &str, ours: f64, peer: f64, target: Target) {
     let (limit, met) = match target {
         Target::Ratio(most) => (format!("at most {most}"), ours <= most * peer),
         Target::Zero => ("ours 0".into(), ours <= 0.0),
+        Target::None => (String::new(), true),
     };
     let ratio = if peer > 0.0 {
         format!("{:.2}", ours / peer)
     } else {
         "-".into()
     };
-    let verdict = if met { "met" } else { "MISSED" };
+    let verdict = match target {
+        Target::None => "",
+        _ if met => "met",
+        _ => "MISSED",
+    };
     println!("{work:<52} {ours:>9.0} {peer:>9.0} {ratio:>6}  {limit:<12} {verdict}");
 }
 
@@ -30,6 +35,7 @@ fn heading(title: &str, peer: &str) {
 enum Target {
     Ratio(f64),
     Zero,
+    None,
 }
 
 fn main() {
