@@ -109,4 +109,4 @@ pub use pt::{
 pub use session::{
     CpuInfo, Features, Follow, FollowFlags, Info, Session, SessionInfo, SessionState, System,
 };
-pub use trigger::{Action, Event, EventKind, On, Origin, Trigger, TriggerCounts};
+pub use trigger::{Action, Event, EventKind, On, Origin, Register, Trigger, TriggerCounts};

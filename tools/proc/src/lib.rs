@@ -19,7 +19,7 @@ use std::fs::{self, File};
 use std::path::Path;
 
 pub use layout::{Layout, Object};
-pub use maps::{Map, all_maps, mapped_file_names, maps, root_of};
+pub use maps::{Map, all_maps, mapped_file_names, maps, program_link, root_of};
 pub use memory::{Memory, PAGE_SIZE, Pages, vdso};
 pub use tasks::*;
 

@@ -80,6 +80,11 @@ pub fn maps(pid: u32) -> Vec<Map> {
     maps
 }
 
+/// A link to the executable of a process, whatever has become of its path.
+pub fn program_link(pid: u32) -> PathBuf {
+    folder_of(pid).join("exe")
+}
+
 /// What a process knows as `/`, which differs in a container.
 pub fn root_of(pid: u32) -> PathBuf {
     folder_of(pid).join("root")

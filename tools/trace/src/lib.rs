@@ -39,14 +39,16 @@ mod recording;
 mod walk;
 
 pub use code::{
-    Binary, Found, Function, Location, Module, Search, SourceLine, Sources, Symbolizer, View,
-    means_file, means_function, nearest_names,
+    Binary, Found, Function, Inlined, Location, Module, Search, SourceLine, Sources, Symbolizer,
+    View, means_file, means_function, nearest_names,
 };
 pub use flow::Packet;
 pub use hypertrace_perfdata::read::Branch;
 pub use recording::{
-    Cpu, Error, Image, Input, LbrOccasion, Live, Missed, PacketAt, Sample, Snapshot, Thread, Trace,
+    Cpu, Error, Image, Input, LbrOccasion, Live, Missed, PacketAt, Sample, Signal, Snapshot,
+    Thread, Trace,
 };
 pub use walk::{
-    Cause, Context, Engine, Entry, Event, Frame, Gap, Last, Options, Run, Selection, State,
+    Cause, Context, Engine, Entry, Event, Exit, Fold, Frame, Gap, Last, Options, Run, Selection,
+    State,
 };

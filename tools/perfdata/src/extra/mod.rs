@@ -137,6 +137,31 @@ pub enum Extra<'a> {
     Warning(&'a [u8]),
     /// The trigger at `place` was hit this often while it could not act.
     Missed { count: u64, place: &'a [u8] },
+    /// Each turn of a task on a CPU begins with a PSB.
+    StampedTurns,
+    /// A fault or a fatal signal, with its `si_code`, the next instruction or 0, and a fault's address.
+    Signal {
+        pid: u32,
+        tid: u32,
+        time: u64,
+        number: i32,
+        code: i32,
+        ip: u64,
+        address: u64,
+        is_fatal: bool,
+    },
+    /// A thread is about to take up the coroutine `id`, or to leave it.
+    Coroutine {
+        pid: u32,
+        tid: u32,
+        time: u64,
+        id: u64,
+        is_left: bool,
+    },
+    /// The name of a function that switches between coroutines.
+    Switcher(&'a [u8]),
+    /// What the call that caused the last snapshot returned.
+    Result(i64),
 }
 
 impl<'a> Extra<'a> {
@@ -221,6 +246,26 @@ impl<'a> Extra<'a> {
                 count: b,
                 place: payload,
             },
+            13 => Self::StampedTurns,
+            14 => Self::Signal {
+                pid,
+                tid,
+                time: b,
+                number: c as i32,
+                code: (c >> 32) as i32,
+                ip: d,
+                address: e,
+                is_fatal: f != 0,
+            },
+            15 => Self::Coroutine {
+                pid,
+                tid,
+                time: b,
+                id: c,
+                is_left: d != 0,
+            },
+            16 => Self::Switcher(payload),
+            17 => Self::Result(b as i64),
             _ => return None,
         })
     }
@@ -315,6 +360,33 @@ impl<'a> Extra<'a> {
             } => (10, [pid.into(), time, address, 0, 0, 0], id),
             Self::Warning(text) => (11, [0; WORDS], text),
             Self::Missed { count, place } => (12, [0, count, 0, 0, 0, 0], place),
+            Self::StampedTurns => (13, [0; WORDS], &[]),
+            Self::Signal {
+                pid,
+                tid,
+                time,
+                number,
+                code,
+                ip,
+                address,
+                is_fatal,
+            } => {
+                let kind = task(number as u32, code as u32);
+                (
+                    14,
+                    [task(pid, tid), time, kind, ip, address, is_fatal.into()],
+                    &[],
+                )
+            }
+            Self::Coroutine {
+                pid,
+                tid,
+                time,
+                id,
+                is_left,
+            } => (15, [task(pid, tid), time, id, is_left.into(), 0, 0], &[]),
+            Self::Switcher(name) => (16, [0; WORDS], name),
+            Self::Result(value) => (17, [0, value as u64, 0, 0, 0, 0], &[]),
         };
         let payload = &payload[..payload.len().min(MAX_PAYLOAD)];
         let head = [MAGIC, tag | (payload.len() as u64) << 32]

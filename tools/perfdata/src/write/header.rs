@@ -109,8 +109,10 @@ pub fn request_tasks(event: &mut perf_event_attr) {
 
 /// The first bytes of a `perf_event_attr`, after `fill` has had its say.
 fn attribute(pmu: u32, config: u64, fill: impl FnOnce(&mut perf_event_attr)) -> Vec<u8> {
-    let mut event = perf_event_attr::default();
-    event.sample_type = u64::from(sys::PERF_SAMPLE_IP) | SAMPLE_TYPE;
+    let mut event = perf_event_attr {
+        sample_type: u64::from(sys::PERF_SAMPLE_IP) | SAMPLE_TYPE,
+        ..Default::default()
+    };
     event.set_sample_id_all(1);
     fill(&mut event);
     let mut fields = [0; ATTRIBUTE_SIZE as usize / 8];

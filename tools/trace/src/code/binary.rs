@@ -14,6 +14,7 @@ use object::{Architecture, BinaryFormat, Object, ObjectSegment};
 
 use super::bytes::Bytes;
 use super::dwarf::Dwarf;
+use super::go::GoTable;
 use super::search::Search;
 use super::symbols::Table;
 use super::{elf, names, plt};
@@ -46,6 +47,8 @@ pub struct Binary {
     pub(crate) bytes: Bytes,
     /// Where the program found the file.
     home: PathBuf,
+    /// Where we found it.
+    pub(super) found: Option<PathBuf>,
     search: Arc<Search>,
     build_id: Vec<u8>,
     has_dwarf: bool,
@@ -57,6 +60,7 @@ pub struct Binary {
     debug: OnceLock<Option<(PathBuf, Bytes)>>,
     dwarf: OnceLock<Option<Dwarf>>,
     table: OnceLock<Table>,
+    go: OnceLock<Option<GoTable>>,
 }
 
 impl Binary {
@@ -71,7 +75,10 @@ impl Binary {
     }
 
     pub(crate) fn open_as(found: &Path, home: &Path, search: Arc<Search>) -> io::Result<Self> {
-        Self::parse(Bytes::map(found)?, home, search)
+        Ok(Self {
+            found: Some(found.into()),
+            ..Self::parse(Bytes::map(found)?, home, search)?
+        })
     }
 
     pub(crate) fn parse(bytes: Bytes, home: &Path, search: Arc<Search>) -> io::Result<Self> {
@@ -103,11 +110,13 @@ impl Binary {
             has_dwarf: file.has_debug_symbols(),
             segments,
             home: home.to_owned(),
+            found: None,
             entry: file.entry(),
             dwarf: OnceLock::new(),
             search,
             debug: OnceLock::new(),
             table: OnceLock::new(),
+            go: OnceLock::new(),
             bytes,
         })
     }
@@ -115,6 +124,27 @@ impl Binary {
     /// The GNU build id, or nothing.
     pub fn build_id(&self) -> &[u8] {
         &self.build_id
+    }
+
+    /// The whole file.
+    pub fn bytes(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    /// Where it is on this machine, unless it is a copy in a recording.
+    pub fn found_at(&self) -> Option<&Path> {
+        self.found.as_deref()
+    }
+
+    /// The link-time address of module offset zero.
+    pub fn base(&self) -> u64 {
+        self.base
+    }
+
+    /// The link-time address of the first page of code.
+    pub fn code_base(&self) -> u64 {
+        let code = self.segments.iter().find(|segment| segment.executable);
+        code.map_or(self.base, |segment| segment.address & !PAGE_MASK)
     }
 
     /// A hash of the whole file, which identifies one that has no build id.
@@ -252,7 +282,26 @@ impl Binary {
                 self.supplement().map(|found| found.2),
             )
         };
-        self.dwarf.get_or_init(load).as_ref()
+        let has_any = self.has_dwarf || self.debug_file().is_some();
+        self.dwarf.get_or_init(|| has_any.then(load)?).as_ref()
+    }
+
+    pub(super) fn go(&self) -> Option<&GoTable> {
+        self.go.get_or_init(|| GoTable::find(&self.bytes)).as_ref()
+    }
+
+    /// In a Go program, the file offset of the jump by which a thread takes up the goroutine in R14.
+    pub fn goroutine_switch(&self) -> Option<u64> {
+        const JUMP_TO_RBX: &[u8] = b"\xff\xe3";
+        let gogo = self
+            .go()?
+            .symbols()
+            .find(|symbol| &*symbol.name == "gogo")?;
+        let (start, _) = self.in_file(gogo.address)?;
+        let code = self
+            .bytes
+            .slice(start as usize..start.saturating_add(gogo.size) as usize);
+        Some(start + memchr::memmem::rfind(&code, JUMP_TO_RBX)? as u64)
     }
 
     pub(super) fn table(&self) -> &Table {
@@ -268,6 +317,7 @@ impl Binary {
                 symbols.extend(elf::symbols(&debug));
             }
             symbols.extend(elf::mini_debug_symbols(&file).unwrap_or_default());
+            symbols.extend(self.go().into_iter().flat_map(GoTable::symbols));
             symbols.extend(plt::entries(&file, &symbols));
             symbols.extend(elf::unwind_ranges(&file).unwrap_or_default());
             Table::new(symbols)

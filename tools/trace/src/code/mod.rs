@@ -7,6 +7,7 @@ mod bytes;
 mod dwarf;
 mod elf;
 mod file_names;
+mod go;
 mod jit;
 mod kernel;
 mod kernel_file;
@@ -14,6 +15,7 @@ mod lines;
 mod module;
 mod names;
 mod plt;
+mod scopes;
 mod search;
 mod space;
 mod symbolizer;
@@ -31,11 +33,12 @@ pub(crate) use bytes::Bytes;
 pub use file_names::means_file;
 pub(crate) use jit::name_generated;
 pub(crate) use kernel::{KERNEL, Kernel, KernelChange, Poke, is_kernel};
-pub use lines::{SourceLine, Sources};
+pub use lines::{Inlined, SourceLine, Sources};
 pub use module::{Function, Module};
 pub(crate) use module::{Identity, Role, VDSO};
 pub use names::{means_function, nearest_names};
 pub(crate) use plt::{DISPATCH_SIZE, is_dispatch, is_return_gadget};
+pub(crate) use scopes::Nesting;
 pub use search::Search;
 pub(crate) use space::{Captured, Content, Lack, Mapping, Space, span};
 pub use symbolizer::Symbolizer;
@@ -95,7 +98,10 @@ pub(crate) struct Code {
     pub files: Vec<Arc<Module>>,
     /// For unmapped addresses, in user space and in the kernel.
     unknown: [Arc<Module>; 2],
+    /// The names of functions that the recorder was told switch between coroutines.
+    pub switchers: Vec<String>,
     functions: boxcar::Vec<Function>,
+    scopes: scopes::Scopes,
     /// Call targets outside known functions, by their module's rest function and their offset.
     discovered: Mutex<HashMap<(u32, u64), u32>>,
 }
@@ -111,7 +117,9 @@ impl Code {
             files: Vec::new(),
             unknown: ["[unknown]", KERNEL]
                 .map(|name| Arc::new(Module::memory(name, 0, Vec::new()))),
+            switchers: Vec::new(),
             functions: boxcar::Vec::new(),
+            scopes: Default::default(),
             discovered: Mutex::default(),
         }
     }
@@ -212,6 +220,27 @@ impl Code {
         self.fill(view, address, &mut [0; 16]).1
     }
 
+    /// The start of each stretch of user code that `view` has had.
+    pub fn starts(&self, view: View) -> impl Iterator<Item = u64> {
+        let space = &self.spaces[self.moments.get(view.user).0 as usize];
+        let all = [space, &self.overrides]
+            .into_iter()
+            .flat_map(|it| it.mappings(0..u64::MAX));
+        all.map(|(range, versions)| {
+            // The first page may begin with the end of another segment.
+            let segments = versions
+                .last()
+                .and_then(|it| Some((it.value.bias, &it.value.module.binary()?.segments)));
+            let mut code = segments.into_iter().flat_map(|(bias, all)| {
+                all.iter()
+                    .filter(|it| it.executable)
+                    .map(move |it| bias.wrapping_add(it.file.start))
+            });
+            code.find(|start| range.contains(start))
+                .unwrap_or(range.start)
+        })
+    }
+
     /// Whether a program in `space` would begin at `address`.
     pub fn is_entry_point(&self, space: u32, address: u64) -> bool {
         let (module, linked, _) = self.resolve(self.view(space, Span::default()).0, address);
@@ -268,8 +297,10 @@ impl Code {
             Some(entry) => entry.function.get_or_init(|| {
                 let offset = entry.range.start.wrapping_sub(module.base());
                 let start = address.wrapping_sub(linked).wrapping_add(entry.range.start);
+                let is_called = |name: &String| entry.names.iter().any(|it| names::means(name, it));
                 let role = match plt::is_retpoline(self.read(view, start, &mut [0; 48])) {
                     true => Role::Stub,
+                    false if self.switchers.iter().any(is_called) => Role::Swap,
                     false => Role::Plain,
                 };
                 self.add_function(role, module, address, offset, &entry.names)

@@ -201,7 +201,15 @@ impl Module {
         Err(problem.unwrap_or_else(|| format!("{path} was not found")))
     }
 
-    pub(crate) fn binary(&self) -> Option<&Binary> {
+    /// Whether it is an executable, and no library.
+    pub fn is_program(&self) -> bool {
+        !self.name.contains(".so")
+            && self.name != VDSO
+            && self.binary().is_some_and(|it| it.entry != 0)
+    }
+
+    /// Its file, if it has one that can be found.
+    pub fn binary(&self) -> Option<&Binary> {
         match &self.source {
             Source::File(identity, binary) => {
                 binary.get_or_init(|| self.open(identity)).as_ref().ok()
@@ -259,10 +267,47 @@ pub(crate) enum Role {
     ReturnThunk,
     /// The kernel's `__switch_to`, from where the next task runs.
     TaskSwitch,
+    /// The kernel's trampoline to which a probed function returns, in place of its caller.
+    ReturnHook,
+    /// Puts the stack aside and takes up another, like `swapcontext`.
+    Swap,
+    /// Gives the stack up for another, like `setcontext`.
+    Restore,
+    /// Leaves a goroutine for Go's scheduler.
+    Yield,
+    /// Leaves Go's scheduler for a goroutine.
+    Resume,
+    /// All the inlined copies of a function.
+    Inlined,
     /// A call target in code without symbols. Its end is unknown.
     Unbounded,
     /// Not a function, but the code of a module that is in no known function.
     Rest,
+}
+
+impl Role {
+    #[inline]
+    pub fn is_switch(self) -> bool {
+        matches!(
+            self,
+            Self::TaskSwitch | Self::Swap | Self::Restore | Self::Yield | Self::Resume
+        )
+    }
+
+    /// The role that a function has by its name.
+    fn of(symbol: &str, module: &Module, in_kernel: bool) -> Option<Self> {
+        let is_go = || module.binary().is_some_and(|binary| binary.go().is_some());
+        Some(match symbol.trim_end_matches(".abi0") {
+            "__switch_to" => Self::TaskSwitch,
+            "arch_rethook_trampoline" if in_kernel => Self::ReturnHook,
+            "swapcontext" | "jump_fcontext" => Self::Swap,
+            "setcontext" => Self::Restore,
+            "runtime.mcall" | "runtime.morestack" if is_go() => Self::Yield,
+            "gogo" if is_go() => Self::Resume,
+            _ if names::is_stub(symbol) => Self::Stub,
+            _ => return None,
+        })
+    }
 }
 
 /// A function, the same in every process that maps its module.
@@ -270,6 +315,8 @@ pub struct Function {
     pub(crate) index: u32,
     pub(crate) role: Role,
     pub(crate) in_kernel: bool,
+    /// Whether a visitor has seen it.
+    shown: AtomicBool,
     module: Arc<Module>,
     offset: u64,
     symbols: Vec<Box<str>>,
@@ -285,16 +332,19 @@ impl Function {
         offset: u64,
         symbols: &[Box<str>],
     ) -> Self {
-        let role = match symbols.first() {
-            Some(symbol) if names::is_stub(symbol) => Role::Stub,
-            Some(symbol) if &**symbol == "__switch_to" => Role::TaskSwitch,
+        let named = symbols
+            .first()
+            .and_then(|symbol| Role::of(symbol, module, in_kernel));
+        let role = match named {
+            _ if matches!(role, Role::Inlined | Role::Swap) => role,
             _ if symbols.iter().any(|symbol| names::is_return_thunk(symbol)) => Role::ReturnThunk,
-            _ => role,
+            named => named.unwrap_or(role),
         };
         Self {
             index: index as u32,
             role,
             in_kernel,
+            shown: AtomicBool::new(false),
             module: module.clone(),
             offset,
             symbols: symbols.to_vec(),
@@ -306,6 +356,34 @@ impl Function {
     #[inline]
     pub fn index(&self) -> usize {
         self.index as usize
+    }
+
+    #[inline(always)]
+    pub(crate) fn note_shown(&self) {
+        if !self.shown.load(Relaxed) {
+            self.shown.store(true, Relaxed);
+        }
+    }
+
+    /// Whether a walk has shown it. The decoding threads may have met others further ahead.
+    pub fn was_shown(&self) -> bool {
+        self.shown.load(Relaxed)
+    }
+
+    /// Whether it stands for the inlined copies of a function. It then has no offset.
+    #[inline]
+    pub fn is_inlined(&self) -> bool {
+        self.role == Role::Inlined
+    }
+
+    /// Whether it is in the kernel or a kernel module.
+    pub fn in_kernel(&self) -> bool {
+        self.in_kernel
+    }
+
+    /// Whether it is hypertrace_rs's own, or part of the kernel's way into a probe.
+    pub fn is_tracer(&self) -> bool {
+        self.in_kernel && (self.module.name == "[hypertrace_rs]" || names::is_probe(self.name()))
     }
 
     /// The demangled name. Without a symbol it is `sub_OFFSET`, and for code that is in no known
@@ -332,7 +410,8 @@ impl Function {
                 .strip_prefix("sub_")
                 .and_then(|hex| u64::from_str_radix(hex, 16).ok());
             self.name() == name
-                || offset == Some(self.offset) && self.role != Role::Rest
+                || offset == Some(self.offset) && !matches!(self.role, Role::Rest | Role::Inlined)
+                || self.is_inlined() && names::means_demangled(name, self.name())
                 || self.symbols.iter().any(|symbol| names::means(name, symbol))
         };
         let is_in_module = |(name, module): (_, &str)| {

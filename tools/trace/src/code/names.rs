@@ -68,6 +68,17 @@ fn without_templates(name: &str) -> String {
     plain
 }
 
+fn ends(name: &str, wanted: &str) -> bool {
+    name.strip_suffix(wanted)
+        .is_some_and(|path| path.is_empty() || path.ends_with("::"))
+}
+
+/// Whether `wanted` is `name`, with or without its namespaces and template arguments.
+pub(super) fn means_demangled(wanted: &str, name: &str) -> bool {
+    ends(name, wanted)
+        || name.contains('<') && ends(without_templates(name).trim_end_matches("::"), wanted)
+}
+
 /// Whether a person who types `wanted` means `symbol`: as it is, demangled, without its namespaces or
 /// template arguments, with its parameters, or without the suffix of a copy that the compiler made.
 pub(super) fn means(wanted: &str, symbol: &str) -> bool {
@@ -82,14 +93,7 @@ pub(super) fn means(wanted: &str, symbol: &str) -> bool {
     if !(original.starts_with("_Z") || original.starts_with("_R")) || hot_part(symbol).is_some() {
         return false;
     }
-    let ends = |name: &str, wanted: &str| {
-        name.strip_suffix(wanted)
-            .is_some_and(|path| path.is_empty() || path.ends_with("::"))
-    };
-    let name = demangle(original);
-    if ends(&name, wanted)
-        || name.contains('<') && ends(without_templates(&name).trim_end_matches("::"), wanted)
-    {
+    if means_demangled(wanted, &demangle(original)) {
         return true;
     }
     wanted.contains('(') && {
@@ -140,6 +144,20 @@ pub(super) fn is_stub(symbol: &str) -> bool {
         ]
         .iter()
         .any(|prefix| symbol.starts_with(prefix))
+}
+
+/// Whether this function of the kernel runs only for a breakpoint or a probe.
+pub(super) fn is_probe(name: &str) -> bool {
+    const WAYS_IN: [&str; 7] = [
+        "asm_exc_int3",
+        "asm_exc_debug",
+        "ftrace_trampoline",
+        "ftrace_regs_caller",
+        "kprobe_ftrace_handler",
+        "kprobe_optinsn_page",
+        "arch_rethook_trampoline",
+    ];
+    WAYS_IN.contains(&name)
 }
 
 /// Whether the code stands in for a `ret` instruction, or for a PLT entry's jump.

@@ -2,7 +2,10 @@
 
 //! Follows the flow through one segment, from a PSB to the next, block by block.
 
-use super::block::{Block, Blocks, End, Hop, NO_BLOCK};
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+
+use super::block::{Block, End};
+use super::cache::{Blocks, Hop, NO_BLOCK};
 use super::clock::Clock;
 use super::cycle::CycleCheck;
 use super::errata::Errata;
@@ -82,6 +85,7 @@ impl<'t> Follower<'t> {
     pub fn run(&mut self, blocks: &mut Blocks, limit: usize) -> Pause {
         let owner = self.segment.bytes.clone();
         let bytes = &*owner;
+        self.returns.forget_callers();
         while self.out.steps.len() < limit {
             let fitted = !self.losses.mismatch;
             self.state = match self.state {
@@ -129,6 +133,7 @@ impl<'t> Follower<'t> {
         limit: usize,
     ) -> State {
         loop {
+            self.out.enter(&blocks[current]);
             if !self.out.blocks && !self.signals.clock.moved && self.ahead.is_none() {
                 current = self.hop(&bytes[..self.segment.size], blocks.hops(), current);
             }
@@ -165,11 +170,6 @@ impl<'t> Follower<'t> {
                 }
                 End::Return if self.outcomes > 0 => match (self.outcome(), self.returns.pop()) {
                     (true, Some((address, caller))) => {
-                        let caller = if blocks.get(caller).is_some() {
-                            caller
-                        } else {
-                            current
-                        };
                         (Branch::Return, caller, 0, address, block.bits)
                     }
                     (true, None) => return self.return_into_gap(&block),
@@ -193,7 +193,9 @@ impl<'t> Follower<'t> {
                         Branch::Return => _ = self.returns.pop(),
                         _ => {}
                     }
-                    (branch, current, 1, address, self.signals.bits)
+                    current = blocks.target(self.out.view, address, self.signals.bits);
+                    self.out.transfer(branch, &block, &blocks[current]);
+                    continue;
                 }
                 // Every cycle has a backward branch, and no hop skips one that is in a cycle.
                 End::Jump | End::Call
@@ -230,20 +232,20 @@ impl<'t> Follower<'t> {
     fn hop(&mut self, bytes: &[u8], hops: &[Hop], mut current: u32) -> u32 {
         let (mut taken, mut outcomes, mut instructions, mut used) =
             (self.taken, self.outcomes, 0, 0);
-        loop {
+        while let Some(hop) = hops.get(current as usize) {
             if outcomes == 0 {
                 let Some(more) = self.signals.short_branches(bytes) else {
                     break;
                 };
                 (taken, outcomes) = more;
             }
-            let hop = &hops[current as usize];
-            let next = hop.to[(taken >> (outcomes - 1) & 1) as usize];
+            let next = hop.to[(taken >> (outcomes - 1) & 1) as usize].load(Acquire);
             if next == NO_BLOCK {
                 break;
             }
-            (current, outcomes, used) = (next, outcomes - hop.outcomes, used | hop.outcomes);
-            instructions += u64::from(hop.instructions);
+            let uses = hop.outcomes.load(Relaxed);
+            (current, outcomes, used) = (next, outcomes - uses, used | uses);
+            instructions += u64::from(hop.instructions.load(Relaxed));
         }
         (self.taken, self.outcomes) = (taken, outcomes);
         self.out.instructions += instructions;

@@ -5,17 +5,18 @@
 use std::mem;
 use std::ops::Range;
 
-use super::block::Blocks;
+use super::cache::Blocks;
 use super::errata::Errata;
 use super::follower::{Follower, Pause};
 use super::libipt;
+use super::position::Position;
 use super::segment::{Segment, find_psb};
 use super::step::{Step, Writer};
 use crate::recording::{Stream, Stretch};
 use crate::{Engine, Options, Trace};
 
-/// A batch ends at the first PSB after this many steps.
-const BATCH_STEPS: usize = 48 << 10;
+/// A job pauses at the first PSB after this many steps.
+const BATCH_STEPS: usize = 192 << 10;
 /// A segment with more steps than this is cut into several batches.
 const SEGMENT_STEPS: usize = 128 << 10;
 /// libipt cannot be interrupted, so this bounds the memory that a second opinion takes.
@@ -30,42 +31,52 @@ pub(crate) struct Job<'t> {
     interrupted: Option<Box<Follower<'t>>>,
 }
 
-pub(crate) struct Batch<'t> {
-    pub steps: Vec<Step>,
-    /// What is left of the job.
-    pub rest: Option<Job<'t>>,
-}
-
 impl<'t> Job<'t> {
-    /// Divides `stream` into jobs of `size` bytes. Nothing is read yet.
-    pub fn split(
+    /// The job of `size` bytes at `position`, and the position after it. Nothing is read yet.
+    pub fn at(
         trace: &'t Trace,
         stream: &'t Stream,
-        size: usize,
-    ) -> impl Iterator<Item = Self> + use<'t> {
-        stream.stretches.iter().flat_map(move |stretch| {
-            (0..stretch.size().max(1)).step_by(size).map(move |start| {
-                let range = start..(start + size as u64).min(stretch.size());
-                Self {
-                    trace,
-                    stream,
-                    stretch,
-                    range,
-                    interrupted: None,
-                }
-            })
-        })
+        position: Position,
+        size: u64,
+    ) -> Option<(Self, Position)> {
+        let stretch = stream.stretches.get(position.stretch)?;
+        let range = position.offset..(position.offset + size).min(stretch.size());
+        let next = match range.end < stretch.size() {
+            true => Position {
+                offset: range.end,
+                ..position
+            },
+            false => Position {
+                stretch: position.stretch + 1,
+                offset: 0,
+            },
+        };
+        Some((
+            Self {
+                trace,
+                stream,
+                stretch,
+                range,
+                interrupted: None,
+            },
+            next,
+        ))
     }
 
     pub fn size(&self) -> u64 {
         self.range.end.saturating_sub(self.range.start)
     }
 
-    pub fn work(mut self, blocks: &mut Blocks, options: &Options) -> Batch<'t> {
-        blocks.trim();
-        let mut steps = Vec::with_capacity(self.size() as usize);
+    /// Adds to `steps`, and gives what is left of the job.
+    pub fn work(
+        mut self,
+        blocks: &mut Blocks,
+        options: &Options,
+        steps: &mut Vec<Step>,
+    ) -> Option<Self> {
+        blocks.renew();
         if let Some(follower) = self.interrupted.take() {
-            self.interrupted = self.follow(follower, blocks, &mut steps, None);
+            self.interrupted = self.follow(follower, blocks, steps, None);
         } else if self.range.start == 0 {
             steps.extend(self.stretch.opening_gap().map(|(cause, bytes)| Step::Gap {
                 cause,
@@ -74,29 +85,23 @@ impl<'t> Job<'t> {
             }));
         }
         while self.interrupted.is_none() && steps.len() < BATCH_STEPS {
-            let Some(start) = find_psb(self.stretch, self.range.clone()) else {
-                return Batch { steps, rest: None };
-            };
+            let start = find_psb(self.stretch, self.range.clone())?;
             let segment = Segment::at(self.stretch, start);
             self.range.start = start + segment.size as u64;
             let follower = self.follower(segment, options);
             if options.engine == Engine::Libipt {
                 steps.append(&mut libipt::follow(follower, blocks).0);
             } else {
-                self.interrupted =
-                    self.follow(Box::new(follower), blocks, &mut steps, Some(options));
+                self.interrupted = self.follow(Box::new(follower), blocks, steps, Some(options));
             }
         }
         let unfinished = self.interrupted.is_some() || self.size() > 0;
-        Batch {
-            steps,
-            rest: unfinished.then_some(self),
-        }
+        unfinished.then_some(self)
     }
 
     fn follower(&self, segment: Segment, options: &Options) -> Follower<'t> {
         let clock = segment.clock(self.stretch, self.trace.timing);
-        let writer = Writer::new(self.trace, self.stream, &segment, options.blocks);
+        let writer = Writer::new(self.trace, self.stream, &segment, options);
         Follower::new(segment, clock, Errata::of(self.trace.cpu), writer)
     }
 

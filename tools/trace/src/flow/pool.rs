@@ -1,130 +1,137 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Decodes ahead on several threads, and hands the steps back in order.
+//! Threads that each have some state, and do tasks with it.
 
 use std::collections::VecDeque;
-use std::sync::mpsc::{self, Receiver, Sender};
-use std::sync::{Arc, Mutex};
-use std::thread::Scope;
+use std::sync::mpsc::{self, Receiver};
+use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread;
 
-use super::block::Blocks;
-use super::job::{Batch, Job};
-use super::step::Step;
-use crate::recording::Stream;
-use crate::{Options, Trace};
+type Task<'a, W, T = ()> = Box<dyn FnOnce(&mut W) -> T + Send + 'a>;
 
-/// How many blocks all threads together may cache, at about 100 bytes each.
-const CACHED_BLOCKS: usize = 900_000;
-/// How many batches all streams together may have waiting.
-const WAITING_BATCHES: usize = 24;
-
-type Order<'t> = (Job<'t>, Sender<Batch<'t>>);
-
-pub(crate) enum Pool<'t> {
-    /// Works on the calling thread.
-    Inline(Box<Blocks<'t>>),
-    /// The threads end when this is dropped.
-    Threads(Sender<Order<'t>>),
+#[derive(Clone, Copy)]
+pub(crate) enum Priority {
+    /// For tasks that free memory.
+    High,
+    Low,
 }
 
-enum Ticket<'t> {
-    Unstarted(Job<'t>),
-    Ordered(Receiver<Batch<'t>>),
+struct Queue<'a, W> {
+    /// By priority. `None` once nobody waits for results.
+    tasks: Mutex<Option<[VecDeque<Task<'a, W>>; 2]>>,
+    changed: Condvar,
 }
 
-impl<'t> Pool<'t> {
-    pub fn new<'scope>(
-        scope: &'scope Scope<'scope, '_>,
-        trace: &'t Trace,
-        options: Options<'static>,
-    ) -> Self
-    where
-        't: 'scope,
-    {
-        let threads = options.threads.get();
-        let blocks = || Blocks::new(&trace.code, CACHED_BLOCKS / threads);
-        if threads == 1 {
-            return Self::Inline(Box::new(blocks()));
-        }
-        let (orders, queue) = mpsc::channel::<Order>();
-        let queue = Arc::new(Mutex::new(queue));
-        for _ in 0..threads {
-            let (queue, mut blocks) = (queue.clone(), blocks());
-            let next = move || queue.lock().ok()?.recv().ok();
-            scope.spawn(move || {
-                while let Some((job, reply)) = next() {
-                    // Nobody listens after an early end.
-                    let _ = reply.send(job.work(&mut blocks, &options));
-                }
-            });
-        }
-        Self::Threads(orders)
+impl<'a, W> Queue<'a, W> {
+    fn lock(&self) -> MutexGuard<'_, Option<[VecDeque<Task<'a, W>>; 2]>> {
+        self.tasks.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    fn order(&self, job: Job<'t>) -> Ticket<'t> {
-        let Self::Threads(orders) = self else {
-            return Ticket::Unstarted(job);
+    fn next(&self) -> Option<Task<'a, W>> {
+        let mut tasks = self.lock();
+        loop {
+            if let Some(task) = tasks.as_mut()?.iter_mut().find_map(VecDeque::pop_front) {
+                return Some(task);
+            }
+            tasks = self
+                .changed
+                .wait(tasks)
+                .unwrap_or_else(PoisonError::into_inner);
+        }
+    }
+}
+
+/// Ends the work when any of its threads ends, be it by a panic.
+struct Closer<'q, 'a, W>(&'q Queue<'a, W>);
+
+impl<W> Drop for Closer<'_, '_, W> {
+    fn drop(&mut self) {
+        *self.0.lock() = None;
+        self.0.changed.notify_all();
+    }
+}
+
+pub(crate) struct Pool<'q, 'a, W> {
+    queue: &'q Queue<'a, W>,
+    /// The calling thread's state, if there are no others.
+    own: Option<W>,
+    pub threads: usize,
+}
+
+/// A result that is to come.
+pub(crate) enum Ticket<'a, W, T> {
+    Unstarted(Task<'a, W, T>),
+    Ordered(Receiver<T>),
+}
+
+impl<W, T> Ticket<'_, W, T> {
+    /// The result, if that takes no waiting for another thread.
+    pub fn poll(self, pool: &mut Pool<W>) -> Result<T, Self> {
+        match self {
+            Self::Ordered(result) => result.try_recv().map_err(|_| Self::Ordered(result)),
+            ticket => Ok(ticket.wait(pool)),
+        }
+    }
+
+    pub fn wait(self, pool: &mut Pool<W>) -> T {
+        match self {
+            Self::Ordered(result) => result.recv().expect("a decoding thread panicked"),
+            Self::Unstarted(task) => task(pool.own.as_mut().expect("threads start every task")),
+        }
+    }
+}
+
+impl<'a, W: Send> Pool<'_, 'a, W> {
+    /// Runs `body` with up to `threads` threads, and gives their states back too.
+    pub fn with<R>(
+        threads: usize,
+        state: impl Fn() -> W + Sync,
+        body: impl FnOnce(&mut Pool<'_, 'a, W>) -> R,
+    ) -> (R, Vec<W>) {
+        let queue = Queue {
+            tasks: Mutex::new(Some(Default::default())),
+            changed: Condvar::new(),
         };
-        let (reply, batch) = mpsc::channel();
-        orders
-            .send((job, reply))
-            .expect("the decoding threads panicked");
-        Ticket::Ordered(batch)
-    }
-
-    fn collect(&mut self, ticket: Ticket<'t>, options: &Options) -> Batch<'t> {
-        match (self, ticket) {
-            (_, Ticket::Ordered(batch)) => batch.recv().expect("a decoding thread panicked"),
-            (Self::Inline(blocks), Ticket::Unstarted(job)) => job.work(blocks, options),
-            (Self::Threads(_), Ticket::Unstarted(_)) => unreachable!("threads start every job"),
-        }
-    }
-}
-
-/// The steps of one stream.
-pub(crate) struct Feed<'t> {
-    jobs: Box<dyn Iterator<Item = Job<'t>> + 't>,
-    /// Each with the size of the job that it begins.
-    tickets: VecDeque<(Ticket<'t>, u64)>,
-    ahead: usize,
-    options: Options<'static>,
-}
-
-impl<'t> Feed<'t> {
-    /// `streams` is the number of feeds that share the pool.
-    pub fn new(
-        trace: &'t Trace,
-        stream: &'t Stream,
-        options: Options<'static>,
-        streams: usize,
-    ) -> Self {
-        // Large jobs save on handing over, and small ones on memory.
-        let size = if options.blocks || streams > 4 {
-            16 << 10
-        } else {
-            64 << 10
+        let work = || {
+            let (_closer, mut state) = (Closer(&queue), state());
+            while let Some(task) = queue.next() {
+                task(&mut state);
+            }
+            state
         };
-        Self {
-            jobs: Box::new(Job::split(trace, stream, size)),
-            tickets: VecDeque::new(),
-            ahead: (WAITING_BATCHES / streams).clamp(1, 4 * options.threads.get()),
-            options,
-        }
+        thread::scope(|scope| {
+            let closer = Closer(&queue);
+            let wanted = if threads > 1 { threads } else { 0 };
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let workers = Vec::from_iter((0..wanted).map_while(spawn));
+            let mut pool = Pool {
+                queue: &queue,
+                own: workers.is_empty().then(&state),
+                threads: workers.len().max(1),
+            };
+            let result = body(&mut pool);
+            drop(closer);
+            let states = workers
+                .into_iter()
+                .map(|it| it.join().expect("a decoding thread panicked"));
+            (result, states.chain(pool.own).collect())
+        })
     }
 
-    /// The next steps, and about how many bytes of trace they stand for.
-    pub fn next(&mut self, pool: &mut Pool<'t>) -> Option<(Vec<Step>, u64)> {
-        while self.tickets.len() <= self.ahead
-            && let Some(job) = self.jobs.next()
-        {
-            let size = job.size();
-            self.tickets.push_back((pool.order(job), size));
+    pub fn order<T: Send + 'a>(
+        &self,
+        priority: Priority,
+        task: impl FnOnce(&mut W) -> T + Send + 'a,
+    ) -> Ticket<'a, W, T> {
+        if self.own.is_some() {
+            return Ticket::Unstarted(Box::new(task));
         }
-        let (ticket, size) = self.tickets.pop_front()?;
-        let Batch { steps, rest } = pool.collect(ticket, &self.options);
-        if let Some(rest) = rest {
-            self.tickets.push_front((pool.order(rest), 0));
+        let (reply, result) = mpsc::sync_channel(1);
+        if let Some(tasks) = &mut *self.queue.lock() {
+            // Nobody listens after an early end.
+            tasks[priority as usize].push_back(Box::new(move |state| _ = reply.send(task(state))));
         }
-        Some((steps, size))
+        self.queue.changed.notify_one();
+        Ticket::Ordered(result)
     }
 }

@@ -2,7 +2,7 @@
 
 //! The processor's stack of return addresses, which compressed returns refer to.
 
-use super::block::NO_BLOCK;
+use super::cache::NO_BLOCK;
 
 /// How many return addresses the processor keeps for compressing returns.
 const RETURN_DEPTH: usize = 64;
@@ -26,6 +26,10 @@ impl Returns {
     /// Removes all the addresses, the latest first.
     pub fn drain(&mut self) -> impl Iterator<Item = u64> {
         std::iter::from_fn(|| Some(self.pop()?.0))
+    }
+
+    pub fn forget_callers(&mut self) {
+        self.entries.iter_mut().for_each(|entry| entry.1 = NO_BLOCK);
     }
 
     #[inline]

@@ -2,7 +2,8 @@
 
 //! Finds the flow: after a PSB, when tracing comes on, and after a gap. Both engines start here.
 
-use super::block::{Block, Blocks, End};
+use super::block::{Block, End};
+use super::cache::Blocks;
 use super::follower::{Follower, OFF, State};
 use super::signals::Signal;
 use super::step::{Branch, Step};

@@ -102,7 +102,11 @@ impl Segment {
 
     /// All the segments of `stretch`.
     pub fn all(stretch: &Stretch) -> impl Iterator<Item = Self> {
-        let first = find_psb(stretch, 0..u64::MAX).map(|start| Self::at(stretch, start));
+        Self::all_from(stretch, 0)
+    }
+
+    pub fn all_from(stretch: &Stretch, offset: u64) -> impl Iterator<Item = Self> {
+        let first = find_psb(stretch, offset..u64::MAX).map(|start| Self::at(stretch, start));
         iter::successors(first, move |segment| {
             let next = segment.start + segment.size as u64;
             (next < stretch.size()).then(|| Self::at(stretch, next))

@@ -2,16 +2,20 @@
 
 //! Steps: the flow through one segment, in a form that needs no knowledge of any other.
 
-use super::block::Block;
+use super::block::{Block, End};
 use super::segment::Segment;
-use crate::code::{Role, Span, View, is_kernel};
+use crate::code::{Nesting, Role, Span, View, is_kernel};
 use crate::recording::Stream;
-use crate::{Cause, Trace};
+use crate::{Cause, Options, Trace};
+
+const UNKNOWN_SCOPE: u32 = u32::MAX;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Branch {
     /// Also a conditional branch, or straight code that runs into another function.
     Jump,
+    /// A jump to another function, through a register or memory.
+    IndirectJump,
     Call,
     Return,
     /// The `ret` of a retpoline, which stands for an indirect branch.
@@ -48,6 +52,10 @@ pub(crate) enum Step {
         function: u32,
         is_entry: bool,
     },
+    /// The flow is now in these inlined functions.
+    Nest(Nesting),
+    /// The last branch led to a function that switches stacks, so no stride may include it.
+    Fence,
     /// The flow is at `to`: it `arrived` by a branch that was not seen, or was on its way.
     Start {
         arrived: bool,
@@ -81,6 +89,10 @@ pub(super) struct Writer<'t> {
     pub steps: Vec<Step>,
     /// Whether each block gets a step of its own.
     pub blocks: bool,
+    /// The innermost inlined function that the stack is known to have.
+    scope: u32,
+    /// What `scope` is after a branch to another frame.
+    scope_after_branch: u32,
     /// Instructions that no step counts yet.
     pub instructions: u64,
     time: u64,
@@ -96,17 +108,21 @@ pub(super) struct Writer<'t> {
 }
 
 impl<'t> Writer<'t> {
-    pub fn new(trace: &'t Trace, stream: &'t Stream, segment: &Segment, blocks: bool) -> Self {
+    pub fn new(trace: &'t Trace, stream: &'t Stream, segment: &Segment, options: &Options) -> Self {
         let (view, lag) = (View::default(), trace.timing.mtc_period());
         let horizon = (!trace.timing.has_mtc || lag == 0).then(|| {
             let stamp = segment.end_time(trace.timing).or(stream.collected);
-            stamp.map_or(u64::MAX, |stamp| trace.tasks.horizon(stream, stamp))
+            trace
+                .tasks
+                .horizon(stream, segment.time(trace.timing), stamp)
         });
         Self {
             trace,
             stream,
             steps: Vec::new(),
-            blocks,
+            blocks: options.blocks,
+            scope: 0,
+            scope_after_branch: if options.inline { UNKNOWN_SCOPE } else { 0 },
             instructions: 0,
             time: 0,
             lag,
@@ -139,7 +155,16 @@ impl<'t> Writer<'t> {
     }
 
     #[inline(always)]
+    pub fn enter(&mut self, block: &Block) {
+        if block.nesting.scope != self.scope {
+            self.scope = block.nesting.scope;
+            self.push(Step::Nest(block.nesting));
+        }
+    }
+
+    #[inline(always)]
     pub fn run(&mut self, block: &Block) {
+        self.enter(block);
         if !self.blocks {
             self.instructions += u64::from(block.instructions);
         } else if block.instructions > 0 {
@@ -231,6 +256,7 @@ impl<'t> Writer<'t> {
     }
 
     pub fn start(&mut self, arrived: bool, to: &Block) {
+        self.scope = self.scope_after_branch;
         self.push(Step::Start {
             arrived,
             to: to.address,
@@ -248,11 +274,15 @@ impl<'t> Writer<'t> {
             branch => branch,
         };
         if branch != Branch::Jump || from.function != to.function {
+            let branch = match from.end {
+                End::Indirect(Branch::Jump) => Branch::IndirectJump,
+                _ => branch,
+            };
             self.transfer_at(branch, from.last_address(), from.last, to);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn transfer_at(&mut self, branch: Branch, from: u64, length: u8, to: &Block) {
         let (mut function, mut is_entry) = (to.function, to.is_entry);
         let code = &self.trace.code;
@@ -270,5 +300,9 @@ impl<'t> Writer<'t> {
             function,
             is_entry,
         });
+        self.scope = self.scope_after_branch;
+        if to.is_switch {
+            self.steps.push(Step::Fence);
+        }
     }
 }

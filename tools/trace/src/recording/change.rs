@@ -7,9 +7,9 @@ use std::ops::Range;
 use hypertrace_perfdata::extra::{self, Extra, GapCause, Window};
 use hypertrace_perfdata::read::{Origin, Record};
 
-use super::Missed;
 use super::history::{History, Ids};
 use super::tasks::Untraced;
+use super::{Missed, Signal, Switch};
 use crate::Cause;
 use crate::code::{Binding, Bytes, Captured, Content, KernelChange, Poke, Symbol, is_kernel, span};
 
@@ -23,6 +23,7 @@ pub(super) enum Change<'a> {
     Hold { ids: Ids, end: u64 },
     Gap { ids: Ids, end: u64, cause: Cause },
     Sampled(Ids),
+    Coroutine { ids: Ids, id: u64, is_left: bool },
     Rare(Box<Rare<'a>>),
 }
 
@@ -38,6 +39,7 @@ pub(super) enum Rare<'a> {
     },
     /// A copy of the memory of a process, of which it is not known since when it holds.
     Copy(u32, Captured),
+    Signal(Ids, Signal),
 }
 
 fn rare(time: u64, change: Rare) -> Option<(u64, Change)> {
@@ -241,6 +243,46 @@ impl History {
             } => {
                 modules.file_ids.insert((pid, address, time), id.into());
             }
+            Extra::StampedTurns => self.trace.tasks.has_stamped_turns = true,
+            Extra::Switcher(name) => self.trace.code.switchers.push(text(name)),
+            Extra::Coroutine {
+                pid,
+                tid,
+                time,
+                id,
+                is_left,
+            } => {
+                return Some((
+                    time,
+                    Change::Coroutine {
+                        ids: Ids { pid, tid },
+                        id,
+                        is_left,
+                    },
+                ));
+            }
+            Extra::Signal {
+                pid,
+                tid,
+                time,
+                number,
+                code,
+                ip,
+                address,
+                is_fatal,
+            } => {
+                let ip = Some(ip).filter(|&ip| ip != 0 || code > 0);
+                let signal = Signal {
+                    thread: 0,
+                    time,
+                    number,
+                    code,
+                    ip,
+                    address,
+                    is_fatal,
+                };
+                return rare(time, Rare::Signal(Ids { pid, tid }, signal));
+            }
             Extra::Vdso(image) => modules.add_vdso(file.share(image)),
             Extra::Warning(warning) => self.trace.warnings.push(text(warning)),
             Extra::Missed { count, place } => {
@@ -282,7 +324,31 @@ impl History {
                 self.trace.tasks.untraced.push(gap);
             }
             Change::Sampled(ids) => _ = self.thread(ids, 0),
+            Change::Coroutine { ids, id, is_left } => {
+                let thread = self.thread(ids, 0);
+                let switches = &mut self.trace.tasks.threads[thread as usize].switches;
+                // A switch that names both has two notes, in either order.
+                let half = switches.pop_if(|last| {
+                    !self.trace.code.switchers.is_empty()
+                        && last.from.is_none() == is_left
+                        && last.to.is_some() == is_left
+                });
+                let mut switch = half.unwrap_or(Switch {
+                    time,
+                    ..Switch::default()
+                });
+                *if is_left {
+                    &mut switch.from
+                } else {
+                    &mut switch.to
+                } = Some(id);
+                switches.push(switch);
+            }
             Change::Rare(change) => match *change {
+                Rare::Signal(ids, signal) => {
+                    let thread = self.thread(ids, 0) as usize;
+                    self.trace.signals.push(Signal { thread, ..signal });
+                }
                 Rare::Record(cpu, record) => self.apply_record(time, cpu, record),
                 Rare::Kernel(since, change) => self.trace.code.kernel.change(since, change),
                 Rare::Version {

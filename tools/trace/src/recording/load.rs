@@ -164,7 +164,13 @@ impl<'a> Loader<'a> {
                     tid: Some(tid).filter(|&tid| tid != NO_TASK),
                     duration: Some(duration).filter(|&duration| duration != 0),
                     reason: String::from_utf8_lossy(reason).into_owned(),
+                    result: None,
                 });
+            }
+            (_, Some(Extra::Result(value))) => {
+                if let Some(snapshot) = snapshots.last_mut() {
+                    snapshot.result = Some(value);
+                }
             }
             (record, _) => self
                 .changes

@@ -25,9 +25,9 @@ pub use samples::{LbrOccasion, Sample};
 pub(crate) use stream::{Stream, Stretch};
 use tasks::Tasks;
 pub use tasks::Thread;
-pub(crate) use tasks::Untraced;
+pub(crate) use tasks::{Switch, Untraced};
 
-use crate::code::{Code, Function, Location, View};
+use crate::code::{Code, Function, Location, Module, View};
 use crate::flow::Timing;
 
 /// A copy of the ring buffers, which decodes on its own.
@@ -44,6 +44,28 @@ pub struct Snapshot {
     pub duration: Option<u64>,
     /// Why it was taken, or nothing.
     pub reason: String,
+    /// What the call that caused it returned, if the trigger was on a result.
+    pub result: Option<i64>,
+}
+
+/// A signal that killed a process, or a fault that it handled.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Signal {
+    /// The [`Thread::index`] of the thread that got it.
+    pub thread: usize,
+    /// When it was delivered.
+    pub time: u64,
+    /// Its number.
+    pub number: i32,
+    /// Its `si_code`, which is positive if the kernel raised it.
+    pub code: i32,
+    /// The instruction that was next, if that is known.
+    pub ip: Option<u64>,
+    /// The address that a fault concerns.
+    pub address: u64,
+    /// Whether it killed the process.
+    pub is_fatal: bool,
 }
 
 /// Hits of a trigger that came while it could not act.
@@ -72,6 +94,7 @@ pub struct Trace {
     /// The file, if it has samples with branches.
     sampled: Option<load::File>,
     missed: Vec<Missed>,
+    signals: Vec<Signal>,
     warnings: Vec<String>,
     /// Whether a walk has missed the kernel's code.
     pub(crate) lacks_kernel: AtomicBool,
@@ -89,6 +112,7 @@ impl Trace {
             snapshots: Vec::new(),
             sampled: None,
             missed: Vec::new(),
+            signals: Vec::new(),
             warnings: Vec::new(),
             lacks_kernel: AtomicBool::new(false),
         }
@@ -101,6 +125,11 @@ impl Trace {
             .flat_map(|stream| &stream.stretches)
             .map(Stretch::size)
             .sum()
+    }
+
+    /// Whether our recorder has saved the kernel's code, as it does to trace that.
+    pub fn has_kernel(&self) -> bool {
+        !self.code.kernel.originals.is_empty()
     }
 
     /// Whether there are LBR samples.
@@ -134,6 +163,11 @@ impl Trace {
         &self.missed
     }
 
+    /// The faults and fatal signals that the recorder noted, in the order of time.
+    pub fn signals(&self) -> &[Signal] {
+        &self.signals
+    }
+
     /// The functions that decoding has met so far, in no particular order.
     pub fn functions(&self) -> impl Iterator<Item = &Function> {
         self.code.functions()
@@ -155,8 +189,23 @@ impl Trace {
         location
     }
 
+    /// The user-mode modules of `view`, each with the address at which it is loaded, in that order.
+    pub fn modules(&self, view: View) -> Vec<(u64, &Module)> {
+        let places = self
+            .code
+            .starts(view)
+            .map(|start| self.code.locate(view, start));
+        let mut modules =
+            Vec::from_iter(places.map(|it| (it.address.wrapping_sub(it.offset), it.module)));
+        modules.sort_by_key(|(base, _)| *base);
+        modules.dedup_by_key(|(base, module)| (*base, std::ptr::from_ref(*module)));
+        modules
+    }
+
     /// What is wrong with the file, and with the binaries that decoding has needed so far.
     pub fn warnings(&self) -> Vec<String> {
+        let shown = self.functions().filter(|function| function.was_shown());
+        shown.for_each(|function| function.module().note_shown());
         let binaries = self.code.files.iter().filter_map(|module| module.problem());
         let kernel = self
             .lacks_kernel

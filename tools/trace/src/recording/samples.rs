@@ -98,6 +98,11 @@ impl Trace {
         self.code.view(space, Span::at(time)).0
     }
 
+    /// The code that `thread` had at `time`, or at the end.
+    pub fn view(&self, thread: &Thread, time: Option<u64>) -> View {
+        self.view_at(thread.index, time.unwrap_or(0))
+    }
+
     pub(super) fn first_sample_time(&self) -> Option<u64> {
         self.sample_records()
             .map(|(origin, ..)| origin.time)

@@ -28,6 +28,16 @@ pub struct Thread {
     pub(crate) exit: Option<u64>,
     /// When it was not running, and why.
     pub(crate) absences: RangeMap<u64, State>,
+    /// In the order of time.
+    pub(crate) switches: Vec<Switch>,
+}
+
+/// A switch between coroutines, with their identities as far as the recorder noted them.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Switch {
+    pub time: u64,
+    pub from: Option<u64>,
+    pub to: Option<u64>,
 }
 
 impl Thread {
@@ -35,6 +45,17 @@ impl Thread {
     #[inline]
     pub fn index(&self) -> usize {
         self.index as usize
+    }
+
+    /// For how much of `time` it was in `state`, which is not [`State::OnCpu`].
+    pub fn absence(&self, time: Range<u64>, state: State) -> u64 {
+        let absences = self
+            .absences
+            .overlapping(&time)
+            .filter(|(_, it)| **it == state);
+        absences
+            .map(|(part, _)| part.end.min(time.end) - part.start.max(time.start))
+            .sum()
     }
 }
 
@@ -68,6 +89,8 @@ pub(crate) struct Tasks {
     pub(super) slots: HashMap<u32, Vec<Slot>>,
     /// The best guess at who ran, when no record tells.
     pub(super) main: u32,
+    /// Whether each turn on a CPU begins with a PSB and its time stamp.
+    pub(super) has_stamped_turns: bool,
 }
 
 impl Default for Tasks {
@@ -78,6 +101,7 @@ impl Default for Tasks {
             untraced: Vec::new(),
             slots: HashMap::default(),
             main: 0,
+            has_stamped_turns: false,
         }
     }
 }
@@ -137,9 +161,23 @@ impl Tasks {
             .map_or_else(|| self.running(stream, time), |slot| slot.thread)
     }
 
-    /// The latest that code can have run on the stream's CPU, if the next time stamp is `stamp`.
-    pub fn horizon(&self, stream: &Stream, stamp: u64) -> u64 {
-        let slots = self.slots(stream);
+    /// Whether the process of `thread` is known to be older than the recording.
+    pub fn was_running(&self, thread: &Thread) -> bool {
+        matches!(self.processes[thread.process].spaces[..], [(0, _)])
+    }
+
+    /// The latest that code can have run on the stream's CPU, between two time stamps.
+    pub fn horizon(&self, stream: &Stream, since: Option<u64>, stamp: Option<u64>) -> u64 {
+        let (slots, stamp) = (self.slots(stream), stamp.unwrap_or(u64::MAX));
+        let own = since
+            .filter(|_| self.has_stamped_turns)
+            .and_then(|it| slots.get(self.turn(stream, it)));
+        if let Some(own) = own {
+            return own.time.end.min(stamp);
+        }
+        if stamp == u64::MAX {
+            return stamp;
+        }
         let begun = &slots[..slots.partition_point(|slot| slot.time.start < stamp)];
         begun.last().map_or(stamp, |last| last.time.end.min(stamp))
     }

@@ -4,11 +4,7 @@
 
 use std::fmt;
 
-use hypertrace_x86::Instructions;
-use iced_x86::{Formatter, IntelFormatter};
-
-use crate::code::{Function, Location, View};
-use crate::flow::MAX_BLOCK;
+use crate::code::{Function, Location, Role, SourceLine, View};
 use crate::{Snapshot, Thread, Trace};
 
 /// Something that happened on one thread.
@@ -51,8 +47,10 @@ pub enum Entry {
     TailCall,
     /// A system call, an interrupt, an exception or a signal.
     Interrupt,
+    /// The flow reached the first instruction of an inlined function.
+    Inlined,
     /// It was there already: its call came before the trace, the selection or a gap, or on a
-    /// stack that is being resumed. All other entries count as calls.
+    /// stack that is being resumed, or it is inlined and the flow is back in it. All other entries count as calls.
     Ongoing,
 }
 
@@ -154,14 +152,45 @@ pub struct Gap {
 pub struct Frame<'t> {
     /// The function.
     pub function: &'t Function,
+    /// Copies of the function's, which save a miss of the cache.
+    pub(super) index: u32,
+    pub(super) role: Role,
     pub(super) entry: Entry,
+    /// How many indirect jumps its chain of tail calls has had, if it came by one.
+    pub(super) dispatches: u8,
+    /// Which copy of an inlined function it is, or zero.
+    pub(super) scope: u32,
+    /// How many other inlined functions that is in.
+    pub(super) level: u8,
     /// Where its return leads, or zero if unknown.
     pub(super) return_address: u64,
     /// The same for its last call of one of its own labels.
     pub(super) local_return: u64,
+    /// When it was called, or zero if unknown.
     pub(super) called: u64,
+    /// Its thread's time on the CPU until then.
+    pub(super) clock: u64,
+    /// Tells it from other calls at the same time.
+    pub(super) serial: u32,
     /// How many losses its thread had met before.
     pub(super) losses: u32,
+}
+
+impl Frame<'_> {
+    /// How it came to be.
+    pub fn entry(&self) -> Entry {
+        self.entry
+    }
+
+    /// Where its caller goes on, if that is known.
+    pub fn return_address(&self) -> Option<u64> {
+        Some(self.return_address).filter(|&address| address != 0)
+    }
+
+    /// When it was called, if that is known.
+    pub fn called(&self) -> Option<u64> {
+        Some(self.called).filter(|&time| time != 0 && self.entry != Entry::Ongoing)
+    }
 }
 
 /// Where and when an event happens.
@@ -178,7 +207,11 @@ pub struct Context<'a, 't> {
     pub stack: &'a [Frame<'t>],
     /// The state of the code, as a key for caches.
     pub view: View,
+    /// Whether the thread has left the traced code by a system call or an interrupt.
+    pub in_untraced_kernel: bool,
     pub(super) trace: &'t Trace,
+    /// The thread's time on the CPU so far.
+    pub(super) clock: u64,
 }
 
 impl<'t> Context<'_, 't> {
@@ -187,47 +220,31 @@ impl<'t> Context<'_, 't> {
         self.trace.locate(self.view, address)
     }
 
-    /// The instructions of a block, with the text of those that are too new for the formatter.
-    pub(super) fn instructions(&self, run: &Run) -> Vec<(iced_x86::Instruction, Option<String>)> {
-        let mut buffer = [0; MAX_BLOCK];
-        let buffer = &mut buffer[..run.size.into()];
-        match self.trace.code.read(self.view, run.address, buffer) {
-            [] => Vec::new(),
-            code => {
-                let mut decoder = Instructions::new(code, run.address, run.bits);
-                std::iter::from_fn(|| Some((decoder.next()?, decoder.text()))).collect()
-            }
+    /// The same with only the first `depth` frames.
+    pub fn cut_to(&self, depth: usize) -> Self {
+        Self {
+            stack: &self.stack[..depth.min(self.stack.len())],
+            ..*self
         }
+    }
+
+    /// How long the call of the last frame has been running on a CPU.
+    pub fn on_cpu(&self) -> u64 {
+        self.stack
+            .last()
+            .map_or(0, |frame| self.clock.wrapping_sub(frame.clock))
+    }
+
+    /// For an inlined function, the line that calls it and the line of its first instruction.
+    pub fn inlined_lines(&self, frame: &Frame) -> [Option<&'t SourceLine>; 2] {
+        let scope = self.trace.code.scope(frame.scope);
+        scope.map_or([None; 2], |scope| {
+            [scope.call.as_ref(), scope.first.as_ref()]
+        })
     }
 
     /// The address of each instruction of a block, and its text in Intel syntax.
     pub fn disassemble(&self, run: &Run) -> Vec<(u64, String)> {
-        let mut formatter = IntelFormatter::new();
-        let options = formatter.options_mut();
-        options.set_hex_prefix("0x");
-        options.set_hex_suffix("");
-        options.set_uppercase_hex(false);
-        options.set_branch_leading_zeros(false);
-        options.set_show_branch_size(false);
-        options.set_space_after_operand_separator(true);
-        let describe = |(instruction, text): (iced_x86::Instruction, Option<String>)| {
-            if let Some(text) = text {
-                return (instruction.ip(), text);
-            }
-            let mut text = String::new();
-            formatter.format(&instruction, &mut text);
-            if let target @ 1.. = instruction.near_branch_target()
-                && let Location {
-                    function: Some(callee),
-                    offset,
-                    ..
-                } = self.locate(target)
-                && callee.offset() == offset
-            {
-                text = format!("{text} <{}>", callee.name());
-            }
-            (instruction.ip(), text)
-        };
-        self.instructions(run).into_iter().map(describe).collect()
+        self.trace.disassemble(self.view, run)
     }
 }

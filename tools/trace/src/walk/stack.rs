@@ -6,27 +6,21 @@
 //! frame that expects it. What is left over is read by where it lands: at the start of a function
 //! it begins a call, and inside a function that is on the stack it unwinds to that.
 
-use std::collections::VecDeque;
 use std::{io, mem};
 
+use super::Visit;
 use super::event::{Entry, Event, Frame};
-use crate::code::{Function, Role, is_kernel};
-use crate::flow::Branch;
+use super::thread::Out;
+use crate::code::{Function, Nesting, Role, is_kernel};
+use crate::flow::{Branch, LONGEST_STRIDE};
 
 /// Deeper calls replace the last frame. An 8 MiB stack holds fewer.
 const MAX_DEPTH: usize = 1 << 19;
 /// How many frames an unwinding may cross.
 const MAX_SEARCH: usize = 1 << 14;
-/// How many frames of suspended stacks are remembered.
-const MAX_PARKED: usize = 1 << 14;
-/// How deep in a suspended stack its resumption may show.
-const PARKED_SEARCH: usize = 4;
 
-/// Receives each change, with the stack that includes the frame in question.
-pub(super) trait Observer<'t> {
-    fn time(&self) -> u64;
-    fn event(&mut self, stack: &[Frame<'t>], event: Event<'t>) -> io::Result<()>;
-}
+/// A chain of more indirect jumps than this is an interpreter's dispatch, not wrappers.
+const MOST_DISPATCHES: u8 = 2;
 
 /// Where the flow lands.
 #[derive(Clone, Copy)]
@@ -36,15 +30,14 @@ pub(super) struct Target<'t> {
     pub is_entry: bool,
 }
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Stack<'t> {
     pub frames: Vec<Frame<'t>>,
-    /// The stacks of coroutines that are not running, the latest first.
-    parked: VecDeque<Vec<Frame<'t>>>,
-    parked_frames: usize,
+    /// The goroutine that it is, if that is known.
+    pub coroutine: Option<u64>,
     /// The branch that left the trace, and the instruction that did not run.
     left: Option<(Branch, u64)>,
-    losses: u32,
+    pub losses: u32,
 }
 
 /// Whether the flow goes on at `address` after being interrupted at `at`. A system call may be
@@ -54,54 +47,168 @@ fn resumes(at: u64, address: u64) -> bool {
 }
 
 impl<'t> Stack<'t> {
-    #[inline]
-    fn push(
+    #[inline(always)]
+    fn frame(
+        &self,
+        out: &Out<'_, '_, 't, impl Visit<'t>>,
+        function: &'t Function,
+        entry: Entry,
+    ) -> Frame<'t> {
+        Frame {
+            function,
+            index: function.index,
+            role: function.role,
+            entry,
+            dispatches: 0,
+            scope: 0,
+            level: 0,
+            return_address: 0,
+            local_return: 0,
+            called: out.status.time,
+            clock: out.status.clock,
+            serial: out.status.serial,
+            losses: self.losses,
+        }
+    }
+
+    #[inline(always)]
+    fn enter(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        frame: Frame<'t>,
+    ) -> io::Result<()> {
+        if self.frames.len() >= MAX_DEPTH {
+            self.unwind(out, MAX_DEPTH - 1, false)?;
+        }
+        self.frames.push(frame);
+        out.event(&self.frames, Event::Enter(frame.entry))
+    }
+
+    #[inline(never)]
+    pub fn push(
+        &mut self,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         function: &'t Function,
         entry: Entry,
         return_address: u64,
     ) -> io::Result<()> {
-        if self.frames.len() == MAX_DEPTH {
-            self.unwind(out, MAX_DEPTH - 1, false)?;
-        }
-        self.frames.push(Frame {
-            function,
-            entry,
-            return_address,
-            local_return: 0,
-            called: out.time(),
-            losses: self.losses,
-        });
-        out.event(&self.frames, Event::Enter(entry))
+        self.enter(
+            out,
+            Frame {
+                return_address,
+                ..self.frame(out, function, entry)
+            },
+        )
     }
 
-    /// Leaves all but `depth` frames. `ended` tells that their calls ended at this moment.
+    /// Makes the inlined functions of the last call those of `nesting`.
     #[inline]
-    pub fn unwind(
+    pub fn nest(
         &mut self,
-        out: &mut impl Observer<'t>,
-        depth: usize,
-        ended: bool,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        nesting: Nesting,
     ) -> io::Result<()> {
-        while self.frames.len() > depth {
-            let frame = &self.frames[self.frames.len() - 1];
-            let timed = ended
-                && frame.entry != Entry::Ongoing
-                && frame.losses == self.losses
-                && frame.called != 0;
-            let duration = timed.then(|| out.time().saturating_sub(frame.called));
-            out.event(&self.frames, Event::Leave { duration })?;
-            self.frames.pop();
+        let code = &out.trace.code;
+        let wanted = code
+            .scope(nesting.scope)
+            .map_or(&[][..], |scope| &scope.chain);
+        let mut kept = 0;
+        while let Some(top) = self.frames.last().filter(|top| top.scope != 0) {
+            if wanted
+                .get(usize::from(top.level))
+                .is_some_and(|(scope, _)| *scope == top.scope)
+            {
+                kept = usize::from(top.level) + 1;
+                break;
+            }
+            self.leave(out, false)?;
+        }
+        if self.frames.is_empty() {
+            return Ok(());
+        }
+        for (level, &(scope, function)) in wanted.iter().enumerate().take(u8::MAX.into()).skip(kept)
+        {
+            let entry = if nesting.begins(level) {
+                Entry::Inlined
+            } else {
+                Entry::Ongoing
+            };
+            // The compiler mixes its instructions with its caller's, so it has no duration.
+            self.enter(
+                out,
+                Frame {
+                    scope,
+                    level: level as u8,
+                    called: 0,
+                    ..self.frame(out, code.function(function), entry)
+                },
+            )?;
         }
         Ok(())
     }
 
-    /// The depth of the innermost frame that satisfies `wanted`.
+    #[inline(always)]
+    fn leave(&mut self, out: &mut Out<'_, '_, 't, impl Visit<'t>>, ended: bool) -> io::Result<()> {
+        let frame = &self.frames[self.frames.len() - 1];
+        let timed = ended
+            && frame.entry != Entry::Ongoing
+            && frame.losses == self.losses
+            && frame.called != 0;
+        let duration = timed.then(|| out.status.time.saturating_sub(frame.called));
+        out.event(&self.frames, Event::Leave { duration })?;
+        self.frames.pop();
+        Ok(())
+    }
+
+    /// Leaves all but `depth` frames. `ended` tells that their calls ended at this moment.
+    #[inline(never)]
+    pub fn unwind(
+        &mut self,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        depth: usize,
+        ended: bool,
+    ) -> io::Result<()> {
+        while self.frames.len() > depth {
+            self.leave(out, ended)?;
+        }
+        Ok(())
+    }
+
+    /// The depth of the innermost frame that satisfies `wanted`, and is not inlined.
     #[inline]
-    fn find(&self, wanted: impl Fn(&Frame) -> bool) -> Option<usize> {
+    pub fn find(&self, wanted: impl Fn(&Frame) -> bool) -> Option<usize> {
         let skipped = self.frames.len().saturating_sub(MAX_SEARCH);
-        Some(skipped + self.frames[skipped..].iter().rposition(wanted)?)
+        Some(
+            skipped
+                + self.frames[skipped..]
+                    .iter()
+                    .rposition(|frame| frame.scope == 0 && wanted(frame))?,
+        )
+    }
+
+    /// The last frame that is not inlined.
+    #[inline]
+    fn top(&mut self) -> Option<&mut Frame<'t>> {
+        self.frames.iter_mut().rfind(|frame| frame.scope == 0)
+    }
+
+    /// The depth after the frame at `depth` and the functions that are inlined in it.
+    fn above(&self, depth: usize) -> usize {
+        depth
+            + 1
+            + self.frames[depth + 1..]
+                .iter()
+                .take_while(|frame| frame.scope != 0)
+                .count()
+    }
+
+    /// Whether a stride whose calls return to `function` would leave the stack as it is.
+    pub fn can_skip(&mut self, function: Option<&Function>) -> bool {
+        // Each step may add all the inlined functions that a compiler would nest.
+        self.frames.len() + 64 * LONGEST_STRIDE < MAX_DEPTH
+            && self
+                .top()
+                .is_some_and(|top| function.is_none_or(|it| Self::is_in(top, it)))
     }
 
     /// The depth at which the last frame's chain of tail calls begins.
@@ -111,33 +218,31 @@ impl<'t> Stack<'t> {
     }
 
     #[inline]
-    fn is_in(frame: &Frame, function: &Function) -> bool {
+    pub fn is_in(frame: &Frame, function: &Function) -> bool {
         let unbounded = || {
-            matches!(frame.function.role, Role::Unbounded)
+            matches!(frame.role, Role::Unbounded)
                 && std::ptr::eq(frame.function.module(), function.module())
         };
-        frame.function.index == function.index || function.role == Role::Rest && unbounded()
+        frame.index == function.index || function.role == Role::Rest && unbounded()
     }
 
     /// Makes `function` the last frame, when it is not being called.
-    #[inline]
-    fn land(
+    pub fn land(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         function: &'t Function,
         ended: bool,
     ) -> io::Result<()> {
         match self.find(|frame| Self::is_in(frame, function)) {
-            Some(depth) => self.unwind(out, depth + 1, ended),
+            Some(depth) => self.unwind(out, self.above(depth), ended),
             None => self.push(out, function, Entry::Ongoing, 0),
         }
     }
 
     /// Returns from the frame that expects `to`, if there is one.
-    #[inline]
-    fn return_to(
+    pub fn return_to(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         to: Target<'t>,
         ended: bool,
     ) -> io::Result<bool> {
@@ -148,46 +253,100 @@ impl<'t> Stack<'t> {
         self.land(out, to.function, ended).map(|()| true)
     }
 
-    #[inline]
+    /// Follows a branch. Plain calls and returns are nearly all of them.
+    #[inline(always)]
     pub fn transfer(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        branch: Branch,
+        [from, next, address]: [u64; 3],
+        function: u32,
+        is_entry: bool,
+    ) -> io::Result<()> {
+        out.status.serial = out.status.serial.wrapping_add(1);
+        if let (Branch::Return, [callers @ .., top]) = (branch, &self.frames[..])
+            && (top.return_address, top.role) == (address, Role::Plain)
+            && callers
+                .iter()
+                .rfind(|frame| frame.scope == 0)
+                .is_some_and(|caller| caller.index == function)
+        {
+            return self.leave(out, true);
+        }
+        let function = out.trace.code.function(function);
+        if branch == Branch::Call && is_entry && !function.role.is_switch() {
+            return self.enter(
+                out,
+                Frame {
+                    return_address: next,
+                    ..self.frame(out, function, Entry::Call)
+                },
+            );
+        }
+        let to = Target {
+            address,
+            function,
+            is_entry,
+        };
+        self.transfer_slowly(out, branch, from, next, to)?;
+        match function.role {
+            Role::Yield if is_entry => self.yield_goroutine(out, function),
+            _ => Ok(()),
+        }
+    }
+
+    #[inline(never)]
+    fn transfer_slowly(
+        &mut self,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         branch: Branch,
         from: u64,
         next: u64,
         to: Target<'t>,
     ) -> io::Result<()> {
-        match branch {
-            Branch::Call => match self.frames.last_mut() {
+        let top = self.top().copied();
+        match (branch, top) {
+            (Branch::Return | Branch::IndirectJump | Branch::Dispatch, Some(top))
+                if matches!(top.role, Role::Swap | Role::Restore | Role::Resume)
+                    && top.index != to.function.index =>
+            {
+                self.switch(out, top, to)
+            }
+            (Branch::Call, _) => match self.top() {
                 // Retpolines and the filling of the return predictor call labels.
-                Some(top) if !to.is_entry && top.function.index == to.function.index => {
+                Some(top) if !to.is_entry && top.index == to.function.index => {
                     top.local_return = next;
                     Ok(())
                 }
                 _ => self.push(out, to.function, Entry::Call, next),
             },
-            Branch::Return if self.return_to(out, to, true)? => Ok(()),
-            Branch::Return => self.stray_return(out, to),
-            Branch::Jump => self.jump(out, to),
+            (Branch::Return, _) if self.return_to(out, to, true)? => Ok(()),
+            (Branch::Return, _) => self.stray_return(out, to),
+            (Branch::Jump | Branch::IndirectJump, _) => {
+                self.jump(out, to, branch == Branch::IndirectJump)
+            }
             // A retpoline that is inlined has called one of its own labels first.
-            Branch::Dispatch => match self
-                .frames
-                .last_mut()
-                .map(|top| mem::take(&mut top.local_return))
-            {
+            (Branch::Dispatch, _) => match self.top().map(|top| mem::take(&mut top.local_return)) {
                 Some(next @ 1..) if to.is_entry => self.push(out, to.function, Entry::Call, next),
-                _ => self.jump(out, to),
+                _ => self.jump(out, to, false),
             },
-            Branch::FarCall | Branch::Async if is_kernel(from) && !is_kernel(to.address) => {
+            (Branch::FarCall | Branch::Async, _) if is_kernel(from) && !is_kernel(to.address) => {
                 self.far_return(out, from, to)
             }
-            Branch::FarCall | Branch::Async => self.push(out, to.function, Entry::Interrupt, next),
-            Branch::FarReturn => self.far_return(out, from, to),
+            (Branch::FarCall | Branch::Async, _) => {
+                self.push(out, to.function, Entry::Interrupt, next)
+            }
+            (Branch::FarReturn, _) => self.far_return(out, from, to),
         }
     }
 
-    fn jump(&mut self, out: &mut impl Observer<'t>, to: Target<'t>) -> io::Result<()> {
-        let Some(&top) = self.frames.last() else {
+    fn jump(
+        &mut self,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        to: Target<'t>,
+        is_indirect: bool,
+    ) -> io::Result<()> {
+        let Some(&mut top) = self.top() else {
             return self.push(
                 out,
                 to.function,
@@ -204,79 +363,100 @@ impl<'t> Stack<'t> {
         }
         if !to.is_entry {
             // A `longjmp`, a caught exception, or a coroutine library.
-            if self.find(|frame| Self::is_in(frame, to.function)).is_none()
-                && self.resume_parked(out, to)?
-            {
-                return Ok(());
-            }
             return match self.find(|frame| Self::is_in(frame, to.function)) {
-                Some(depth) => self.unwind(out, depth + 1, true),
+                Some(depth) => self.unwind(out, self.above(depth), true),
+                None if self.resume_expecting(out, to)? => Ok(()),
                 None => self.replace(out, to.function, Entry::Ongoing),
             };
         }
-        // Functions that jump to one another in a loop must not pile up.
+        // Neither functions that jump to one another in a loop nor an interpreter's handlers pile up.
         let chain = self.chain();
-        let again = self.frames[chain..]
-            .iter()
-            .position(|frame| frame.function.index == to.function.index);
-        match again.map(|again| chain + again) {
-            Some(depth) => {
-                let Frame {
-                    entry,
-                    return_address,
-                    ..
-                } = self.frames[depth];
-                self.unwind(out, depth, true)?;
-                self.push(out, to.function, Entry::TailCall, return_address)?;
-                // The chain still begins where it did.
-                self.frames[depth].entry = if entry == Entry::Ongoing {
-                    Entry::Call
+        let dispatches = match is_indirect && top.role != Role::Stub {
+            true => self.frames[chain..]
+                .iter()
+                .map(|it| it.dispatches)
+                .max()
+                .unwrap_or(0)
+                .saturating_add(1),
+            false => 0,
+        };
+        let is_over = |frame: &Frame| {
+            frame.index == to.function.index || dispatches > MOST_DISPATCHES && frame.dispatches > 0
+        };
+        let called = |entry| {
+            if entry == Entry::Ongoing {
+                Entry::Call
+            } else {
+                entry
+            }
+        };
+        let new = Frame {
+            dispatches,
+            ..self.frame(out, to.function, Entry::TailCall)
+        };
+        match self.frames[chain..].iter().position(is_over) {
+            Some(position) => {
+                let old = self.frames[chain + position];
+                self.unwind(out, chain + position, true)?;
+                let dispatches = if old.entry == Entry::TailCall {
+                    dispatches
                 } else {
-                    entry
+                    0
                 };
+                self.enter(
+                    out,
+                    Frame {
+                        return_address: old.return_address,
+                        dispatches,
+                        ..new
+                    },
+                )?;
+                // The chain still begins where it did.
+                self.frames[chain + position].entry = called(old.entry);
                 Ok(())
             }
-            None if top.function.role == Role::Stub => self.replace(
-                out,
-                to.function,
-                if top.entry == Entry::Ongoing {
-                    Entry::Call
-                } else {
-                    top.entry
-                },
-            ),
-            None => self.push(out, to.function, Entry::TailCall, 0),
+            None if top.role == Role::Stub => self.replace(out, to.function, called(top.entry)),
+            None => self.enter(out, new),
         }
     }
 
     /// Lets `function` take the place of the last frame.
     fn replace(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         function: &'t Function,
         entry: Entry,
     ) -> io::Result<()> {
-        let return_address = self.frames.last().map_or(0, |top| top.return_address);
-        self.unwind(out, self.frames.len().saturating_sub(1), true)?;
+        let return_address = self.top().map_or(0, |top| top.return_address);
+        self.unwind(out, self.find(|_| true).unwrap_or(0), true)?;
         self.push(out, function, entry, return_address)
     }
 
     /// Handles a return that no frame expects.
     #[cold]
-    fn stray_return(&mut self, out: &mut impl Observer<'t>, to: Target<'t>) -> io::Result<()> {
-        if let Some(top) = self.frames.last_mut().filter(|top| top.local_return != 0) {
+    fn stray_return(
+        &mut self,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
+        to: Target<'t>,
+    ) -> io::Result<()> {
+        if let Some(top) = self.top().filter(|top| top.local_return != 0) {
             let is_retpoline = mem::take(&mut top.local_return) != to.address;
             return if is_retpoline && !Self::is_in(top, to.function) {
-                self.jump(out, to)
+                self.jump(out, to, false)
             } else {
                 Ok(())
             };
         }
-        if self.resume_parked(out, to)? {
+        if self.resume_expecting(out, to)? {
             return Ok(());
         }
         let chain = self.chain();
         match self.frames.get(chain).copied() {
+            // A probe has put itself in place of the return address.
+            Some(probed) if to.function.role == Role::ReturnHook => {
+                self.unwind(out, chain, true)?;
+                self.push(out, to.function, Entry::Interrupt, probed.return_address)
+            }
             // A signal handler returns to the code that asks the kernel to resume.
             Some(handler) if handler.entry == Entry::Interrupt && !is_kernel(to.address) => {
                 self.unwind(out, chain + 1, true)?;
@@ -286,7 +466,7 @@ impl<'t> Stack<'t> {
                 return_address: 1..,
                 ..
             }) if to.is_entry => {
-                self.park(out)?;
+                self.suspend(out, None, to.address)?;
                 self.push(out, to.function, Entry::Call, 0)
             }
             _ => {
@@ -296,49 +476,9 @@ impl<'t> Stack<'t> {
         }
     }
 
-    fn park(&mut self, out: &mut impl Observer<'t>) -> io::Result<()> {
-        if self.frames.len() <= MAX_PARKED {
-            self.parked_frames += self.frames.len();
-            self.parked.push_front(self.frames.clone());
-        }
-        while self.parked_frames > MAX_PARKED
-            && let Some(oldest) = self.parked.pop_back()
-        {
-            self.parked_frames -= oldest.len();
-        }
-        self.unwind(out, 0, false)
-    }
-
-    /// Switches to the suspended stack that expects a return to `to`, if there is one.
-    fn resume_parked(&mut self, out: &mut impl Observer<'t>, to: Target<'t>) -> io::Result<bool> {
-        let expects = |frames: &Vec<Frame>| {
-            frames
-                .iter()
-                .rev()
-                .take(PARKED_SEARCH)
-                .any(|frame| frame.return_address == to.address)
-        };
-        // Among coroutines that wait at the same place, the one that has waited longest is next.
-        let Some(frames) = self
-            .parked
-            .iter()
-            .rposition(expects)
-            .and_then(|index| self.parked.remove(index))
-        else {
-            return Ok(false);
-        };
-        self.parked_frames -= frames.len();
-        self.park(out)?;
-        for frame in frames {
-            self.frames.push(frame);
-            out.event(&self.frames, Event::Enter(Entry::Ongoing))?;
-        }
-        self.return_to(out, to, true)
-    }
-
     fn far_return(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         from: u64,
         to: Target<'t>,
     ) -> io::Result<()> {
@@ -352,10 +492,7 @@ impl<'t> Stack<'t> {
                 self.unwind(out, depth, true)?
             }
             // An `iret` to the next instruction only serialises.
-            _ if self
-                .frames
-                .last()
-                .is_some_and(|top| Self::is_in(top, to.function)) => {}
+            _ if self.top().is_some_and(|top| Self::is_in(top, to.function)) => {}
             // The handler chose another place: a fix-up, or the emulation of a patched call.
             Some(depth) if is_kernel(self.frames[depth].return_address) => {
                 self.unwind(out, depth, true)?
@@ -366,10 +503,10 @@ impl<'t> Stack<'t> {
     }
 
     /// Leaves the kernel's frames, and tells where the user code was interrupted, or zero.
-    fn leave_kernel(&mut self, out: &mut impl Observer<'t>) -> io::Result<u64> {
+    fn leave_kernel(&mut self, out: &mut Out<'_, '_, 't, impl Visit<'t>>) -> io::Result<u64> {
         let user = self
             .find(|frame| !frame.function.in_kernel)
-            .map_or(0, |depth| depth + 1);
+            .map_or(0, |depth| self.above(depth));
         let interrupted = self
             .frames
             .get(user)
@@ -380,16 +517,12 @@ impl<'t> Stack<'t> {
     /// Handles the kernel's return to `to`, after it took over at `interrupted`.
     fn come_back(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         interrupted: u64,
         to: Target<'t>,
     ) -> io::Result<()> {
-        let stays = || {
-            self.frames
-                .last()
-                .is_some_and(|top| Self::is_in(top, to.function))
-        };
-        if !(interrupted == to.address || resumes(interrupted, to.address) && stays()) {
+        let stays = self.top().is_some_and(|top| Self::is_in(top, to.function));
+        if !(interrupted == to.address || resumes(interrupted, to.address) && stays) {
             let is_signal = |frame: &Frame| {
                 frame.entry == Entry::Interrupt && resumes(frame.return_address, to.address)
             };
@@ -410,11 +543,12 @@ impl<'t> Stack<'t> {
     /// Notes that `branch` left the trace.
     pub fn stop(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         branch: Branch,
         next: u64,
     ) -> io::Result<()> {
         self.left = Some((branch, next));
+        out.status.in_untraced_kernel = matches!(branch, Branch::FarCall | Branch::Async);
         match branch {
             Branch::Return => self.unwind(out, self.chain(), true),
             Branch::FarReturn => self.leave_kernel(out).map(drop),
@@ -424,18 +558,21 @@ impl<'t> Stack<'t> {
 
     /// Notes that calls and returns may have been missed. Unless the trace is `intact`, and only
     /// code was missing, the calls that are open can no longer be timed.
-    pub fn gap(&mut self, intact: bool) {
-        self.left = None;
+    pub fn gap(&mut self, out: &mut Out<'_, '_, 't, impl Visit<'t>>, intact: bool) {
+        (self.left, out.status.in_untraced_kernel) = (None, false);
+        self.coroutine.take_if(|_| !intact);
+        out.common.losses = out.common.losses.wrapping_add(u32::from(!intact));
         self.losses = self.losses.wrapping_add(u32::from(!intact));
     }
 
     /// Picks the flow up at `to`, where it `arrived` by a branch that was not seen, or was on its way.
     pub fn start(
         &mut self,
-        out: &mut impl Observer<'t>,
+        out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         arrived: bool,
         to: Target<'t>,
     ) -> io::Result<()> {
+        out.status.in_untraced_kernel = false;
         match self.left.take() {
             Some((Branch::Async | Branch::FarCall, next)) if arrived && !is_kernel(next) => {
                 return self.come_back(out, next, to);

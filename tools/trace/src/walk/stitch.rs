@@ -7,242 +7,235 @@ use std::collections::BinaryHeap;
 use std::io;
 use std::sync::atomic::Ordering;
 
-use super::Visitor;
-use super::event::{Cause, Context, Event, Frame, Gap, Run, State};
-use super::stack::{Observer, Stack, Target};
-use crate::code::{Lack, Role, View, is_kernel};
-use crate::flow::{Branch, Feed, Pool, Step};
-use crate::recording::{Stream, Untraced};
-use crate::{Options, Trace};
+use super::event::{Cause, Event, Gap, Run};
+use super::filter::Filter;
+use super::lane::Lane;
+use super::slice::Journal;
+use super::stack::{Stack, Target};
+use super::thread::{Common, Out, ThreadState};
+use super::{Visit, Walk};
+use crate::Trace;
+use crate::code::{Lack, Role, is_kernel};
+use crate::flow::{Branch, Step};
+use crate::recording::Untraced;
 
-#[derive(Default)]
-struct ThreadState<'t> {
-    stack: Stack<'t>,
-    /// Up to when its time has been accounted for. Zero if unknown.
-    time: u64,
-    /// Until when it is known to stay on its CPU.
-    running_until: u64,
-    /// Until when it runs without a trace, so that its time goes to no function.
-    unseen_until: u64,
-    /// Its address space, which only `exec` changes.
-    space: u32,
-    cpu: Option<u32>,
-    view: View,
+pub(super) struct Stitcher<'a, 't, V> {
+    pub trace: &'t Trace,
+    pub threads: Vec<Option<Box<ThreadState<'t>>>>,
+    pub common: Common<'t>,
+    /// The end of the selected time.
+    until: u64,
+    pub filter: Option<Filter<'a>>,
+    pub journal: Journal<'t>,
+    pub visit: V,
 }
 
-/// The position in one stream.
-struct Lane<'t> {
-    stream: &'t Stream,
-    feed: Feed<'t>,
-    steps: std::vec::IntoIter<Step>,
-    time: u64,
-    view: View,
-    thread: u32,
-    /// The thread that the records suggest. In the kernel, `__switch_to` knows better.
-    suggested: u32,
-    /// That thread's address space.
-    space: u32,
-    /// The thread's turn on the CPU, and whether the switch to it was seen.
-    turn: (usize, bool),
-    running: bool,
-    /// A gap whose end is not known yet, with its start.
-    gap: Option<(Gap, u64)>,
-}
-
-/// Passes the events of one thread on.
-struct Out<'a, 't> {
-    context: Context<'a, 't>,
-    visit: &'a mut Visitor<'a, 't>,
-}
-
-impl<'t> Observer<'t> for Out<'_, 't> {
-    fn time(&self) -> u64 {
-        self.context.time.unwrap_or(0)
-    }
-
-    #[inline]
-    fn event(&mut self, stack: &[Frame<'t>], event: Event<'t>) -> io::Result<()> {
-        (self.visit)(
-            &Context {
-                stack,
-                ..self.context
-            },
-            &event,
-        )
-    }
-}
-
-pub(super) struct Stitcher<'a, 't> {
-    trace: &'t Trace,
-    threads: Vec<ThreadState<'t>>,
-    visit: &'a mut Visitor<'a, 't>,
-    progress: Option<&'a (dyn Fn(u64) + Sync)>,
-}
-
-impl<'a, 't> Stitcher<'a, 't> {
-    pub fn new(
-        trace: &'t Trace,
-        visit: &'a mut Visitor<'a, 't>,
-        progress: Option<&'a (dyn Fn(u64) + Sync)>,
-    ) -> Self {
+impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
+    pub fn new(walk: &'a Walk<'_, 't>, visit: V) -> Self {
         Self {
-            trace,
-            threads: Vec::new(),
+            trace: walk.trace,
+            threads: vec![None; walk.trace.threads().len()],
+            common: Common::default(),
+            until: walk.selection.window().end,
+            filter: Filter::new(&walk.selection, walk.call),
+            journal: Journal::default(),
             visit,
-            progress,
         }
     }
 
     #[inline]
-    fn thread(&mut self, index: u32) -> (&mut Stack<'t>, Out<'_, 't>) {
-        let ThreadState {
-            stack,
-            time,
-            cpu,
-            view,
-            ..
-        } = &mut self.threads[index as usize];
-        let (trace, time) = (self.trace, Some(*time).filter(|&time| time != 0));
-        let context = Context {
-            thread: &trace.threads()[index as usize],
-            cpu: *cpu,
-            time,
-            stack: &[],
-            view: *view,
-            trace,
+    pub fn thread(&mut self, index: u32) -> (&mut Stack<'t>, Out<'_, 'a, 't, V>) {
+        let state = self.threads[index as usize].get_or_insert_with(|| {
+            let mut state = Box::<ThreadState>::default();
+            // Far apart, for different threads and snapshots.
+            state.status.serial = (index ^ (self.common.snapshot as u32).reverse_bits() >> 8)
+                .wrapping_mul(0x9e37_79b9);
+            state
+        });
+        if V::PLANS {
+            self.journal.touch(index, state);
+        }
+        let out = Out {
+            trace: self.trace,
+            thread: &self.trace.threads()[index as usize],
+            status: &mut state.status,
+            common: &mut self.common,
+            filter: self.filter.as_mut(),
+            visit: &mut self.visit,
         };
-        (
-            stack,
-            Out {
-                context,
-                visit: self.visit,
-            },
-        )
+        (&mut state.stack, out)
     }
 
-    #[inline]
     fn emit(&mut self, thread: u32, event: Event<'t>) -> io::Result<()> {
         let (stack, mut out) = self.thread(thread);
         out.event(&stack.frames, event)
     }
 
-    /// Walks the streams of one snapshot, up to the time `until`.
-    pub fn walk(
-        &mut self,
-        pool: &mut Pool<'t>,
-        streams: &[&'t Stream],
-        options: &Options<'static>,
-        until: u64,
-    ) -> io::Result<()> {
-        self.threads.clear();
-        self.threads
-            .resize_with(self.trace.threads().len(), ThreadState::default);
-        if let Some(snapshot) = streams
-            .first()
-            .and_then(|stream| self.trace.snapshots().get(stream.snapshot.checked_sub(1)?))
-        {
-            self.emit(0, Event::Snapshot(snapshot))?;
-        }
-        let lane = |&stream| Lane {
-            stream,
-            feed: Feed::new(self.trace, stream, *options, streams.len()),
-            steps: Default::default(),
-            time: 0,
-            view: View::default(),
-            thread: self.trace.tasks.running(stream, 0),
-            suggested: self.trace.tasks.running(stream, 0),
-            space: 0,
-            turn: (0, false),
-            running: false,
-            gap: None,
-        };
-        let mut cut = false;
-        let mut lanes: Vec<_> = streams.iter().map(lane).collect();
-        let mut queue: BinaryHeap<_> = (0..lanes.len()).map(|index| Reverse((0, index))).collect();
-        let in_snapshot = streams.iter().any(|stream| stream.snapshot != 0);
-        let begin = streams
+    fn account(&mut self, thread: u32, now: u64) -> io::Result<()> {
+        let (stack, mut out) = self.thread(thread);
+        out.account(&stack.frames, now)
+    }
+
+    pub fn open(&mut self) -> io::Result<()> {
+        let snapshot = self
+            .common
+            .snapshot
+            .checked_sub(1)
+            .and_then(|index| self.trace.snapshots().get(index));
+        snapshot.map_or(Ok(()), |snapshot| self.emit(0, Event::Snapshot(snapshot)))
+    }
+
+    /// Takes the lanes' steps in the order of time, until one lane runs out.
+    pub fn run(&mut self, lanes: &mut [Lane<'t>]) -> io::Result<()> {
+        let ranks = lanes
             .iter()
-            .filter_map(|stream| self.trace.first_time(stream))
-            .min()
-            .filter(|_| in_snapshot);
-        let untraced = self.trace.tasks.untraced.iter();
-        let mut untraced = untraced
-            .filter(|gap| Some(gap.time.start) >= begin && gap.time.start < until)
-            .filter(|gap| gap.snapshot.is_none_or(|only| only == streams[0].snapshot))
-            .peekable();
-        while let Some(Reverse((time, index))) = queue.pop() {
-            while let Some(gap) = untraced.next_if(|gap| gap.time.start < time) {
+            .enumerate()
+            .map(|(slot, lane)| Reverse((lane.rank(), slot)));
+        let mut queue = BinaryHeap::from_iter(ranks);
+        while let Some(Reverse(((time, ..), slot))) = queue.pop() {
+            while let Some(gap) = self.next_untraced().filter(|gap| gap.time.start < time) {
                 self.untraced(gap)?;
             }
-            let next_gap = untraced.peek().map_or(until, |gap| gap.time.start);
-            let lane = &mut lanes[index];
-            cut |= time > until;
-            let limit = queue
-                .peek()
-                .map_or(u64::MAX, |Reverse((time, _))| *time)
-                .min(next_gap);
+            let lane = &mut lanes[slot];
+            self.journal.act(Some(lane.index), time);
             self.pass_time(lane, time)?;
-            let next = if time <= until {
-                self.drive(lane, pool, limit)?
-            } else {
-                None
+            self.common.is_cut |= time > self.until;
+            let Some(batch) = lane.batch.take().filter(|_| time <= self.until) else {
+                lane.is_done = true;
+                return self.close_gap(lane, false);
             };
-            match next {
-                Some(time) => queue.push(Reverse((time, index))),
-                None => self.close_gap(lane, false)?,
+            let rival = queue
+                .peek()
+                .map_or(u64::MAX, |Reverse(((time, ..), _))| time.saturating_sub(1));
+            let limit = self
+                .next_untraced()
+                .map_or(self.until, |gap| gap.time.start)
+                .min(rival);
+            let next = match V::PLANS {
+                true => self.stride(lane, &batch, limit)?,
+                false => self.drive(lane, &batch.steps[..lane.stop], limit)?,
+            };
+            (lane.batch, lane.next, lane.is_midway) =
+                (Some(batch), next.unwrap_or(lane.time), next.is_none());
+            if lane.is_midway {
+                break;
+            }
+            queue.push(Reverse((lane.rank(), slot)));
+        }
+        Ok(())
+    }
+
+    /// Ends a snapshot, once all its lanes are done.
+    pub fn close(&mut self) -> io::Result<()> {
+        while let Some(gap) = self.next_untraced() {
+            if self.common.snapshot == 0 || gap.snapshot.is_some() {
+                self.untraced(gap)?;
+            } else {
+                self.common.untraced += 1;
             }
         }
-        let mut rest = untraced.filter(|gap| !in_snapshot || gap.snapshot.is_some());
-        rest.try_for_each(|gap| self.untraced(gap))?;
-        (0..self.threads.len() as u32).try_for_each(|thread| {
-            // The threads that wait in the kernel have not been told the time yet.
-            if cut
-                && self.trace.threads()[thread as usize]
-                    .exit
-                    .is_none_or(|exit| exit > until)
-                && !self.threads[thread as usize].stack.frames.is_empty()
+        for index in 0..self.threads.len() {
+            if self.threads[index]
+                .as_ref()
+                .is_none_or(|state| state.stack.frames.is_empty())
             {
-                self.account(thread, until)?;
+                continue;
             }
-            let (stack, mut out) = self.thread(thread);
-            stack.unwind(&mut out, 0, false)
-        })
+            // The threads that wait in the kernel have not been told the time yet.
+            if self.common.is_cut
+                && self.trace.threads()[index]
+                    .exit
+                    .is_none_or(|exit| exit > self.until)
+            {
+                self.account(index as u32, self.until)?;
+            }
+            let (stack, mut out) = self.thread(index as u32);
+            stack.unwind(&mut out, 0, false)?;
+        }
+        Ok(())
     }
 
     /// Takes steps until the time is to move beyond `limit`, and returns that time.
-    fn drive(
+    pub fn drive(
         &mut self,
         lane: &mut Lane<'t>,
-        pool: &mut Pool<'t>,
+        steps: &[Step],
         limit: u64,
     ) -> io::Result<Option<u64>> {
         loop {
-            while let Some(step) = lane.steps.next() {
-                match step {
-                    Step::Time(time) if time > limit => return Ok(Some(time)),
-                    step => self.step(lane, step)?,
-                }
+            if lane.running {
+                lane.position += self.stay(lane, &steps[lane.position..], limit)?;
             }
-            let Some((steps, bytes)) = lane.feed.next(pool) else {
+            let Some(&step) = steps.get(lane.position) else {
                 return Ok(None);
             };
-            lane.steps = steps.into_iter();
-            self.progress.inspect(|progress| progress(bytes));
+            lane.position += 1;
+            match step {
+                Step::Time(time) if time > limit.max(lane.time) => return Ok(Some(time)),
+                step => self.step(lane, step)?,
+            }
         }
     }
 
+    /// The hot loop. Takes steps while they concern the lane's thread alone, and tells how many.
     #[inline(always)]
-    fn step(&mut self, lane: &mut Lane<'t>, step: Step) -> io::Result<()> {
-        let trace = self.trace;
-        let target = |address, function, is_entry| {
-            let function = trace.code.function(function);
-            function.module().note_shown();
-            Target {
-                address,
-                function,
-                is_entry,
+    fn stay(&mut self, lane: &mut Lane<'t>, steps: &[Step], limit: u64) -> io::Result<usize> {
+        let code = &self.trace.code;
+        let (stack, mut out) = self.thread(lane.thread);
+        for (taken, step) in steps.iter().enumerate() {
+            match *step {
+                Step::Run {
+                    address,
+                    size,
+                    bits,
+                    instructions,
+                } => out.event(
+                    &stack.frames,
+                    Event::Run(Run {
+                        instructions,
+                        address,
+                        size,
+                        bits,
+                    }),
+                )?,
+                Step::Transfer {
+                    branch,
+                    from,
+                    length,
+                    to,
+                    function,
+                    is_entry,
+                } if !is_kernel(from)
+                    || is_kernel(to) && code.function(function).role != Role::TaskSwitch =>
+                {
+                    stack.transfer(
+                        &mut out,
+                        branch,
+                        [from, from.wrapping_add(length.into()), to],
+                        function,
+                        is_entry,
+                    )?
+                }
+                Step::Nest(nesting) => stack.nest(&mut out, nesting)?,
+                Step::Time(time) if time <= limit => {
+                    lane.time = lane.time.max(time);
+                    out.account(&stack.frames, lane.time)?
+                }
+                _ => return Ok(taken),
             }
+        }
+        Ok(steps.len())
+    }
+
+    #[inline(never)]
+    fn step(&mut self, lane: &mut Lane<'t>, step: Step) -> io::Result<()> {
+        let code = &self.trace.code;
+        let target = |address, function, is_entry| Target {
+            address,
+            function: code.function(function),
+            is_entry,
         };
+        self.journal.act(Some(lane.index), lane.time);
         match step {
             Step::Time(time) => self.pass_time(lane, time),
             Step::Run {
@@ -267,13 +260,19 @@ impl<'a, 't> Stitcher<'a, 't> {
                 function,
                 is_entry,
             } => {
-                let to = target(to, function, is_entry);
                 if is_kernel(from) {
-                    self.follow_switch(lane, branch, to)?;
+                    self.follow_switch(lane, branch, target(to, function, is_entry))?;
                 }
                 let (stack, mut out) = self.thread(lane.thread);
-                stack.transfer(&mut out, branch, from, from.wrapping_add(length.into()), to)
+                stack.transfer(
+                    &mut out,
+                    branch,
+                    [from, from.wrapping_add(length.into()), to],
+                    function,
+                    is_entry,
+                )
             }
+            Step::Nest(_) | Step::Fence => Ok(()),
             Step::Start {
                 arrived,
                 to,
@@ -304,7 +303,7 @@ impl<'a, 't> Stitcher<'a, 't> {
             Step::View(view) => {
                 lane.view = view;
                 if lane.running {
-                    self.threads[lane.thread as usize].view = view;
+                    self.thread(lane.thread).1.status.view = view;
                 }
                 Ok(())
             }
@@ -313,17 +312,13 @@ impl<'a, 't> Stitcher<'a, 't> {
                 address,
                 bytes,
             } => self.open_gap(lane, cause, address, bytes),
-            Step::Ptwrite { address, payload } => self.emit(
-                lane.thread,
-                Event::Ptwrite {
-                    address: Some(address).filter(|&address| address != 0),
-                    payload,
-                },
-            ),
+            Step::Ptwrite { address, payload } => {
+                let address = Some(address).filter(|&address| address != 0);
+                self.emit(lane.thread, Event::Ptwrite { address, payload })
+            }
         }
     }
 
-    #[inline]
     fn pass_time(&mut self, lane: &mut Lane<'t>, time: u64) -> io::Result<()> {
         lane.time = lane.time.max(time);
         if lane.running {
@@ -333,50 +328,22 @@ impl<'a, 't> Stitcher<'a, 't> {
         }
     }
 
-    /// Accounts for a thread's time up to `now`.
-    fn account(&mut self, thread: u32, now: u64) -> io::Result<()> {
-        let absences = &self.trace.threads()[thread as usize].absences;
-        loop {
-            let state = &mut self.threads[thread as usize];
-            if state.time == 0 {
-                state.time = now;
-            }
-            state.time = state.time.max(state.unseen_until.min(now));
-            let since = state.time;
-            if since >= now {
-                return Ok(());
-            }
-            let (until, doing) = match since < state.running_until {
-                true => (state.running_until, State::OnCpu),
-                false => match absences.overlapping(since..u64::MAX).next() {
-                    Some((absence, &why)) if absence.start <= since => (absence.end, why),
-                    next => {
-                        state.running_until = next.map_or(u64::MAX, |(absence, _)| absence.start);
-                        (state.running_until, State::OnCpu)
-                    }
-                },
-            };
-            state.time = until.min(now);
-            self.emit(thread, Event::Elapsed(until.min(now) - since, doing))?;
-        }
-    }
-
     /// Gives the lane to `thread`.
     fn assign(&mut self, lane: &mut Lane<'t>, thread: u32) -> io::Result<()> {
         lane.thread = thread;
-        let state = &mut self.threads[thread as usize];
-        (state.cpu, state.view) = (lane.stream.cpu, lane.view);
-        self.account(thread, lane.time)
+        let (stack, mut out) = self.thread(thread);
+        (out.status.cpu, out.status.view) = (lane.stream.cpu, lane.view);
+        out.account(&stack.frames, lane.time)
     }
 
     /// Gives the lane to the thread that the records suggest, for code at `address`.
     fn adopt(&mut self, lane: &mut Lane<'t>, address: u64) -> io::Result<()> {
         lane.turn = (self.trace.tasks.turn(lane.stream, lane.time), false);
         self.assign(lane, lane.suggested)?;
-        let space = &mut self.threads[lane.thread as usize].space;
-        if !is_kernel(address) && std::mem::replace(space, lane.space) != lane.space {
+        let (stack, mut out) = self.thread(lane.thread);
+        if !is_kernel(address) && std::mem::replace(&mut out.status.space, lane.space) != lane.space
+        {
             // Nothing survives an `exec`.
-            let (stack, mut out) = self.thread(lane.thread);
             stack.unwind(&mut out, 0, false)?;
             *stack = Stack::default();
         }
@@ -384,7 +351,6 @@ impl<'a, 't> Stitcher<'a, 't> {
     }
 
     /// Changes the thread if a branch in the kernel does.
-    #[inline]
     fn follow_switch(&mut self, lane: &mut Lane<'t>, branch: Branch, to: Target) -> io::Result<()> {
         if !is_kernel(to.address) {
             return self.adopt(lane, to.address);
@@ -459,10 +425,14 @@ impl<'a, 't> Stitcher<'a, 't> {
         if !was_running && address != 0 {
             self.adopt(lane, address)?;
         }
-        self.threads[lane.thread as usize].stack.gap(matches!(
-            cause,
-            Cause::MissingCode | Cause::UncertainCode | Cause::VirtualMachine
-        ));
+        let (stack, mut out) = self.thread(lane.thread);
+        stack.gap(
+            &mut out,
+            matches!(
+                cause,
+                Cause::MissingCode | Cause::UncertainCode | Cause::VirtualMachine
+            ),
+        );
         let gap = Gap {
             cause,
             address: Some(address).filter(|&address| address != 0),
@@ -473,18 +443,30 @@ impl<'a, 't> Stitcher<'a, 't> {
         Ok(())
     }
 
+    fn next_untraced(&mut self) -> Option<&'t Untraced> {
+        loop {
+            let gap = self.trace.tasks.untraced.get(self.common.untraced)?;
+            if gap.snapshot.is_none_or(|only| only == self.common.snapshot) {
+                return (gap.time.start < self.until).then_some(gap);
+            }
+            self.common.untraced += 1;
+        }
+    }
+
     fn untraced(&mut self, gap: &Untraced) -> io::Result<()> {
+        self.common.untraced += 1;
+        self.journal.act(None, gap.time.start);
+        let (stack, mut out) = self.thread(gap.thread);
         // The history of a thread may simply begin after a ring's oldest trace.
-        if gap.cause == Some(Cause::Overwritten) && self.threads[gap.thread as usize].time == 0 {
+        if gap.cause == Some(Cause::Overwritten) && out.status.time == 0 {
             return Ok(());
         }
-        self.account(gap.thread, gap.time.start)?;
-        let state = &mut self.threads[gap.thread as usize];
-        state.unseen_until = gap.time.end;
+        out.account(&stack.frames, gap.time.start)?;
+        out.status.unseen_until = gap.time.end;
         let Some(cause) = gap.cause else {
             return Ok(());
         };
-        state.stack.gap(false);
+        stack.gap(&mut out, false);
         let duration = gap.time.end.checked_sub(gap.time.start);
         let duration = duration.filter(|&duration| duration != 0 && gap.time.end != u64::MAX);
         self.emit(
@@ -504,7 +486,7 @@ impl<'a, 't> Stitcher<'a, 't> {
         };
         let duration =
             Some(lane.time - since).filter(|&duration| resumed && since != 0 && duration != 0);
-        self.threads[lane.thread as usize].cpu = lane.stream.cpu;
+        self.thread(lane.thread).1.status.cpu = lane.stream.cpu;
         self.emit(lane.thread, Event::Gap(Gap { duration, ..gap }))
     }
 }

@@ -14,7 +14,8 @@ use libipt_sys as pt;
 
 use self::decoder::{Decoder, Item, Memory};
 use self::transcript::Transcript;
-use super::block::{Block, Blocks, End, NO_BLOCK};
+use super::block::{Block, End};
+use super::cache::{Blocks, NO_BLOCK};
 use super::follower::{Follower, State};
 use super::signals::Signal;
 use super::step::{Branch, Step};
