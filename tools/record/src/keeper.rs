@@ -135,7 +135,7 @@ impl Keeper {
     fn keep(&mut self, records: &[u8]) {
         for entry in Entry::all(records) {
             match entry.record() {
-                Some(Record::Switch { .. }) => self.switches.push(entry),
+                Some(Record::Switch { .. }) => self.switches.push(entry.stamp().cpu, entry),
                 _ => self.lasting.push(entry, MOST_BYTES),
             }
         }

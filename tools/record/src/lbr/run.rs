@@ -2,6 +2,7 @@
 
 //! Shows the last branches of a target as it crashes, exits or reaches a place.
 
+use std::collections::HashMap;
 use std::os::fd::AsFd;
 use std::os::unix::process::ExitStatusExt;
 use std::path::PathBuf;
@@ -67,6 +68,9 @@ struct Watcher<'w> {
     /// The process whose end is shown.
     pid: Option<u32>,
     fatal_trigger: u32,
+    fault_trigger: u32,
+    /// The last fault that each thread has handled, and where it was.
+    handled: HashMap<u32, (u64, Raw)>,
     /// Its first fatal signal, and the exit of its main thread. Which counts depends on its status.
     signalled: Option<Raw>,
     exited: Option<Raw>,
@@ -95,6 +99,7 @@ pub fn run(
         })
     };
     let fatal_trigger = at_end(On::FatalSignal)?;
+    let fault_trigger = at_end(On::Fault)?;
     at_end(On::Exit)?;
     let mut trigger = Trigger::new(On::Exit, Action::SaveLbr);
     trigger.limit = options.hits;
@@ -105,7 +110,7 @@ pub fn run(
         .collect();
     let setting = Setting {
         traces_kernel: !filter.contains(LbrFilter::HIDE_KERNEL),
-        pt: None,
+        ..Setting::default()
     };
     let timebase = Timebase::new(session.info()?.tsc_khz)?;
     let mut watcher = Watcher {
@@ -116,6 +121,8 @@ pub fn run(
         placer: Placer::new(&session, &subject, setting, wishes, None, note)?,
         pid,
         fatal_trigger,
+        fault_trigger,
+        handled: HashMap::new(),
         signalled: None,
         exited: None,
         hits: 0,
@@ -223,6 +230,28 @@ impl Watcher<'_> {
             };
         }
         let is_target = Some(origin.pid) == self.pid;
+        if event.trigger == self.fault_trigger {
+            // Any other code means that a process has sent it.
+            if event.signal_code > 0 && !event.is_fatal {
+                (occasion.cause, occasion.signal) =
+                    (Some(LbrCause::Trigger), event.argument as i32);
+                self.handled.insert(origin.tid, (event.ip, raw));
+            }
+            return Ok(());
+        }
+        // A handler may end the process in any way, or let the same instruction fault again.
+        if let Some((ip, fault)) = self.handled.remove(&origin.tid) {
+            let fails = match event.trigger == self.fatal_trigger {
+                true => {
+                    CRASHES.contains(&(event.argument as i32))
+                        && (event.signal_code <= 0 || event.ip != ip)
+                }
+                false => event.argument != 0,
+            };
+            if fails {
+                self.show(fault)?;
+            }
+        }
         if event.trigger == self.fatal_trigger {
             (occasion.cause, occasion.signal) = (Some(LbrCause::Signal), event.argument as i32);
             if CRASHES.contains(&occasion.signal) {

@@ -34,6 +34,10 @@ pub struct Site {
     pub function: Option<String>,
     /// The source line.
     pub source: Option<SourceLine>,
+    /// The functions that are inlined there, the outermost first.
+    pub inlined: Vec<String>,
+    /// Whether it is in hypertrace_rs, or in a probe that leads there.
+    pub is_tracer: bool,
 }
 
 const HIDDEN: Site = Site {
@@ -41,6 +45,8 @@ const HIDDEN: Site = Site {
     location: None,
     function: None,
     source: None,
+    inlined: Vec::new(),
+    is_tracer: false,
 };
 
 impl Site {
@@ -54,12 +60,18 @@ impl Site {
             function: function.map(|function| function.name().to_owned()),
             location: (location.module.name() != "[unknown]").then(|| location.to_string()),
             source: Sources::default().line(&location),
+            inlined: Sources::default()
+                .inlined(&location)
+                .into_iter()
+                .map(|it| it.function)
+                .collect(),
+            is_tracer: function.is_some_and(|function| function.is_tracer()),
         }
     }
 
     /// Whether the processor withheld the address, which is in a ring that the filter hides.
     pub fn is_hidden(&self) -> bool {
-        self.address == HIDDEN.address
+        self.address == u64::MAX
     }
 }
 
@@ -89,7 +101,7 @@ pub struct Occasion {
     pub name: String,
     /// Why it was taken; `None` for a sample of perf's.
     pub cause: Option<LbrCause>,
-    /// The fatal signal, or 0.
+    /// The fatal signal, or 0. With the cause `Trigger`, a fault that was handled.
     pub signal: i32,
     /// The place of the trigger that was hit, unless it was read from a file.
     pub trigger: Option<String>,

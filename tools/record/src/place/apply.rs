@@ -5,13 +5,16 @@
 use std::ops::Range;
 
 use anyhow::{Result, anyhow};
-use hypertrace_device::{Action, AddressRange, On, RangeKind, Trigger};
+use hypertrace_device::{Action, AddressRange, On, RangeKind, Register, Trigger};
 
 use super::armed::Role;
 use super::ranges::{merged, too_many_ranges, widened};
 use super::resolve::Target;
 use super::syntax::Meaning;
 use super::{Placer, Process, Purpose};
+
+/// Where Go keeps the present goroutine.
+const R14: Register = Register(14);
 
 impl Placer<'_> {
     /// The functions of every wish, the most important first.
@@ -44,6 +47,10 @@ impl Placer<'_> {
                 )?,
                 Role::Code => self.watches_code = false,
                 Role::KernelCode => self.kernel_hooks.clear(),
+                Role::Fault => self.setting.notes_signals = false,
+                Role::Goroutine => self.note_once(format!(
+                    "goroutines cannot be told apart, so calls that wait will have no duration: {error}"
+                )),
                 Role::Exec | Role::Loader if self.has_names() => self.note_once(format!(
                     "libraries that are loaded later may be missed: {error}"
                 )),
@@ -60,8 +67,11 @@ impl Placer<'_> {
             trigger
         };
         let mut wanted = Vec::from_iter(self.watches_code.then(|| (Role::Code, own(On::Code))));
-        if self.has_names() {
+        if self.has_names() || self.has_go || self.awaits_program {
             wanted.push((Role::Exec, own(On::Exec)));
+        }
+        if self.setting.notes_signals {
+            wanted.push((Role::Fault, Trigger::new(On::Fault, Action::Nothing)));
         }
         let signals =
             self.wishes
@@ -79,6 +89,20 @@ impl Placer<'_> {
         for (index, on) in signals.chain(entries) {
             if let Purpose::Trigger(mut trigger) = self.wishes[index].purpose {
                 trigger.on = on;
+                let is_there = |process: &&Process| {
+                    process
+                        .code
+                        .iter()
+                        .any(|(_, it)| On::UserAddress(it.entry()) == on)
+                };
+                if trigger.results.is_some() || !trigger.slower_than.is_zero() {
+                    trigger.switch = self
+                        .processes
+                        .iter()
+                        .find(is_there)
+                        .and_then(|it| it.goroutine_hook);
+                    trigger.register = trigger.switch.map(|_| R14);
+                }
                 wanted.push((Role::Wish(index), trigger));
             }
         }
@@ -89,6 +113,13 @@ impl Placer<'_> {
                 .map(move |address| (role, own(On::UserAddress(address))))
         };
         wanted.extend(hooks(Role::Loader, |process| process.loader_hook));
+        let goroutines = hooks(Role::Goroutine, |process| process.goroutine_hook);
+        wanted.extend(goroutines.filter(|_| self.setting.notes_goroutines).map(
+            |(role, mut trigger)| {
+                (trigger.hold, trigger.register) = (false, Some(R14));
+                (role, trigger)
+            },
+        ));
         wanted.extend(hooks(Role::Exit, |process| process.exit_hook));
         let kernel = self.kernel_hooks.iter();
         wanted.extend(kernel.map(|&address| (Role::KernelCode, own(On::KernelAddress(address)))));

@@ -20,6 +20,10 @@ pub enum Role {
     Code,
     /// The kernel has new code, or is about to free some.
     KernelCode,
+    /// A thread has a fault.
+    Fault,
+    /// A thread takes up a goroutine.
+    Goroutine,
 }
 
 #[derive(Default)]
@@ -65,8 +69,8 @@ impl Armed {
                         };
                         self.remove(session, |armed| armed == least)?;
                     }
-                    // Code can be saved without these, if less surely.
-                    Err(error) if matches!(role, Role::Code | Role::KernelCode) => {
+                    // A recording is of use without these.
+                    Err(error) if matches!(role, Role::Code | Role::KernelCode | Role::Fault) => {
                         crowded_out.push((role, error));
                         break;
                     }

@@ -17,7 +17,9 @@ use std::collections::HashSet;
 use std::os::fd::AsFd;
 
 use anyhow::{Context, Result, bail, ensure};
-use hypertrace_device::{Action, AddressRange, Event, PtConfig, RangeKind, Session, Trigger};
+use hypertrace_device::{
+    Action, AddressRange, Event, PtConfig, RangeKind, Register, Session, Trigger,
+};
 use hypertrace_perfdata::read::Record;
 use hypertrace_trace::nearest_names;
 
@@ -55,6 +57,7 @@ struct Process {
     watch_exit: bool,
     loader_hook: Option<u64>,
     exit_hook: Option<u64>,
+    goroutine_hook: Option<u64>,
 }
 
 /// What the recorder has to do about an event.
@@ -68,9 +71,25 @@ pub enum Hit<'p> {
     KernelCode,
 }
 
+/// An event that only has to be written down.
+pub enum Note {
+    /// A thread has a fault.
+    Fault,
+
+    /// A thread takes up the coroutine in the event, or leaves it.
+    Coroutine { is_left: bool },
+}
+
+/// The registers of a call's first two arguments: for a switch, the coroutine left and the one taken up.
+pub const SWITCH_ARGUMENTS: [Register; 2] = [Register(7), Register(6)];
+
 /// What is traced, and with what means.
+#[derive(Default)]
 pub struct Setting {
     pub traces_kernel: bool,
+    /// Whether faults, and the switches of Go programs, make events.
+    pub notes_signals: bool,
+    pub notes_goroutines: bool,
     /// For PT: the configuration in force, and how many ranges every CPU has.
     pub pt: Option<(PtConfig, u32)>,
 }
@@ -88,6 +107,10 @@ pub struct Placer<'s> {
     /// Whether the module tells of new code.
     watches_code: bool,
     kernel_hooks: Vec<u64>,
+    /// Whether a Go program has run, so that each exec is worth a look.
+    has_go: bool,
+    /// Whether the command has yet to be looked at. It is mapped before its code is watched.
+    awaits_program: bool,
     /// Whether the first program has yet to get its libraries.
     is_first: bool,
     /// Whether nothing but its loader has run, so that a shortage can still be an error.
@@ -111,6 +134,7 @@ impl<'s> Placer<'s> {
             .iter()
             .flat_map(|symbols| KERNEL_HOOKS.map(|name| symbols.address(name)));
         let kernel_hooks = kernel_hooks.flatten().collect();
+        let awaits_program = subject.tasks.launched && setting.notes_goroutines;
         let mut placer = Self {
             session,
             setting,
@@ -122,6 +146,8 @@ impl<'s> Placer<'s> {
             holds: subject.holds,
             watches_code: true,
             kernel_hooks,
+            has_go: false,
+            awaits_program,
             is_first: true,
             is_starting: true,
             noted: HashSet::new(),
@@ -297,7 +323,13 @@ impl<'s> Placer<'s> {
             .then(|| resolve::loader_hook(&layout))
             .flatten();
         let keeps_starting = needs_libraries && layout.is_loading();
-        if needs_libraries || !process.code.is_empty() || process.watch_exit {
+        process.goroutine_hook = resolve::goroutine_hook(&layout);
+        self.has_go |= process.goroutine_hook.is_some();
+        if needs_libraries
+            || !process.code.is_empty()
+            || process.watch_exit
+            || process.goroutine_hook.is_some()
+        {
             self.processes.insert(0, process);
         }
         self.apply()?;
@@ -358,8 +390,24 @@ impl<'s> Placer<'s> {
                 .retain(|process| process.pid != pid || !proc::ends_with(pid, tid)),
             Record::Name {
                 pid, exec: true, ..
-            } if !self.has_names() => _ = self.take_process(pid),
+            } if !(self.has_names() || self.has_go) => _ = self.take_process(pid),
             _ => {}
+        }
+    }
+
+    /// What a trigger's event means, if it holds nobody and needs no action.
+    pub fn note(&self, event: &Event) -> Option<Note> {
+        match self.armed.role(event.trigger)? {
+            Role::Fault => Some(Note::Fault),
+
+            Role::Goroutine => Some(Note::Coroutine { is_left: false }),
+            Role::Wish(index) => match self.wishes[index].purpose {
+                Purpose::Trigger(trigger) => Some(Note::Coroutine {
+                    is_left: trigger.register? == SWITCH_ARGUMENTS[0],
+                }),
+                Purpose::Range(_) => None,
+            },
+            _ => None,
         }
     }
 
@@ -368,6 +416,7 @@ impl<'s> Placer<'s> {
         let pid = event.origin.pid;
         match self.armed.role(event.trigger) {
             Some(Role::Exec) => {
+                self.awaits_program = false;
                 self.take_process(pid);
                 self.look_at(pid)?;
             }
@@ -384,7 +433,12 @@ impl<'s> Placer<'s> {
                 }
             }
             Some(Role::KernelCode) => return Ok(Hit::KernelCode),
-            Some(Role::Code) | None => {}
+            Some(Role::Code)
+                if self.setting.notes_goroutines && !self.has_go && resolve::runs_go(pid) =>
+            {
+                self.look_at(pid)?
+            }
+            _ => {}
         }
         Ok(Hit::Nothing)
     }

@@ -80,6 +80,17 @@ pub fn exit_hook(layout: &Layout) -> Option<u64> {
     export(layout.objects.iter().find(is_libc).or(alone)?, "_exit")
 }
 
+pub fn runs_go(pid: u32) -> bool {
+    Binary::open(proc::program_link(pid)).is_ok_and(|binary| binary.goroutine_switch().is_some())
+}
+
+/// Where the threads of a Go program take up goroutines.
+pub fn goroutine_hook(layout: &Layout) -> Option<u64> {
+    let program = layout.objects.first()?;
+    let offset = Binary::open(program.file()?).ok()?.goroutine_switch()?;
+    Some(program.addresses(&(offset..offset))?.start)
+}
+
 /// Remembers the files that it has read.
 #[derive(Default)]
 pub struct Resolver {

@@ -115,6 +115,16 @@ fn meaning(text: &str) -> Result<Meaning, String> {
     })
 }
 
+impl Place {
+    /// The name of the function or the module, if it has one.
+    pub(crate) fn name(&self) -> Option<&str> {
+        match &self.meaning {
+            Meaning::Name(name) => Some(&name.name),
+            _ => None,
+        }
+    }
+}
+
 impl FromStr for Place {
     type Err = String;
 

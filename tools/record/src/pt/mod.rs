@@ -5,21 +5,22 @@
 mod absence;
 pub mod buffers;
 pub mod guests;
+mod notes;
 mod options;
 
 use std::os::fd::AsFd;
 use std::process::ExitStatus;
 use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use hypertrace_device::{Action, Event, EventKind, PtMode, PtOptions, Session};
 use hypertrace_perfdata::extra::{Extra, GapCause};
 use hypertrace_perfdata::read::Record;
-use hypertrace_perfdata::write::Stamp;
+use hypertrace_perfdata::write::{Records, Stamp};
 
 use crate::config;
 use crate::output::{self, Keep, Output, Urgency};
-use crate::place::{Hit, Placer, Setting};
+use crate::place::{Hit, Note, Placer, Setting};
 use crate::sideband::{self, Entry, RecentSwitches, SideBand};
 use crate::system::kallsyms::Kallsyms;
 use crate::system::perf::{Reports, Timebase};
@@ -70,6 +71,7 @@ struct Recorder<'r> {
     output: Output<'r>,
     absences: Option<Absences>,
     guests: GuestWatch,
+    signals: notes::Signals,
     /// A ring may run for days, so its switches wait here until it is copied.
     switches: Option<RecentSwitches>,
     summary: Summary,
@@ -95,7 +97,8 @@ pub fn record(options: &Options, note: &dyn Fn(String)) -> Result<Summary> {
         subject.finish(note)?;
         return ran.map(|()| Summary::default());
     }
-    let mut summary = recorder.finish(ran);
+    let command = subject.child.as_ref().filter(|_| subject.tasks.launched);
+    let mut summary = recorder.finish(ran, command.map(|child| child.pid));
     drop(session);
     summary.status = subject.finish(note)?;
     Ok(summary)
@@ -155,8 +158,22 @@ impl<'r> Recorder<'r> {
             output.include_kernel(symbols)?;
         }
         let guests = GuestWatch::new(subject.tasks, config.options);
+        let follows = subject.tasks.pid().is_some();
+        if follows {
+            output.records.extra(Extra::StampedTurns);
+        }
+        if let Some(place) = &options.switch {
+            let name = place
+                .name()
+                .context("--switch takes the name of a function")?;
+            output.records.extra(Extra::Switcher(name.as_bytes()));
+        }
+        let has_user_flow = config.options.contains(PtOptions::USER)
+            && !config.options.contains(PtOptions::NO_BRANCHES);
         let setting = Setting {
             traces_kernel,
+            notes_signals: follows,
+            notes_goroutines: follows && options.goroutines && has_user_flow,
             pt: Some((config, most_ranges)),
         };
         Ok(Self {
@@ -176,6 +193,7 @@ impl<'r> Recorder<'r> {
             output,
             absences: None,
             guests,
+            signals: Default::default(),
             switches: (mode == PtMode::Ring).then(|| RecentSwitches::new(ring_size)),
             summary: Summary {
                 mode: Some(mode),
@@ -290,7 +308,7 @@ impl<'r> Recorder<'r> {
                 absences.observe(&record, entry.stamp(), &mut self.output.records);
             }
             if let (Record::Switch { .. }, Some(switches)) = (record, &mut self.switches) {
-                switches.push(entry);
+                switches.push(entry.stamp().cpu, entry);
             } else if let Some(generator) = self.output.side_band(entry) {
                 self.placer.watch_exit(generator)?;
             }
@@ -330,6 +348,10 @@ impl<'r> Recorder<'r> {
                 ));
             }
             EventKind::Trigger => {
+                if let Some(hit) = self.placer.note(event) {
+                    self.note_hit(hit, event, start);
+                    return Ok(());
+                }
                 // The placer must know of the forks before the hit.
                 self.take_side_band()?;
                 match self.placer.handle(event)? {
@@ -345,6 +367,16 @@ impl<'r> Recorder<'r> {
                             event.duration,
                             &reason,
                         )?;
+                        if let Some(wanted) = &self.options.returning {
+                            // An `int` leaves the upper half of the register zero.
+                            let is_int = !wanted.contains(&(event.value as i64));
+                            let result = if is_int {
+                                (event.value as i32).into()
+                            } else {
+                                event.value as i64
+                            };
+                            self.output.records.extra(Extra::Result(result));
+                        }
                     }
                     // Starts and pauses come in floods, and hold nobody.
                     Hit::Trigger(_, Action::Start | Action::Pause) => return Ok(()),
@@ -361,6 +393,32 @@ impl<'r> Recorder<'r> {
             _ => {}
         }
         Ok(())
+    }
+
+    fn note_hit(&mut self, note: Note, event: &Event, time: u64) {
+        let extra = match note {
+            Note::Fault => self.signals.fault(event, time),
+
+            Note::Coroutine { is_left } => Some(notes::coroutine(event, time, is_left)),
+        };
+        match (extra, &mut self.switches) {
+            (None, _) => {}
+            // These age with the ring.
+            (
+                Some(
+                    extra @ (Extra::Coroutine { .. }
+                    | Extra::Signal {
+                        is_fatal: false, ..
+                    }),
+                ),
+                Some(recent),
+            ) => {
+                let mut records = Records::default();
+                records.extra(extra);
+                recent.push(event.origin.cpu, Entry(records.as_bytes()));
+            }
+            (Some(extra), _) => self.output.records.extra(extra),
+        }
     }
 
     /// Copies the rings, and goes on if more snapshots are wanted.
@@ -441,8 +499,13 @@ impl<'r> Recorder<'r> {
     }
 
     /// Completes the file as far as `ran` and the disk allow, and lets the target go.
-    fn finish(mut self, ran: Result<()>) -> Summary {
+    fn finish(mut self, ran: Result<()>, command: Option<u32>) -> Summary {
         let collected = ran.and_then(|()| self.collect_rest());
+        if let Some(death) =
+            command.and_then(|pid| self.signals.death(pid, self.band.timebase.now()))
+        {
+            self.output.records.extra(death);
+        }
         let placed = self.placer.finish();
         let _ = self.session.destroy();
         // Hits after the only snapshot were never wanted.

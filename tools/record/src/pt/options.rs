@@ -2,6 +2,7 @@
 
 //! What to record, and how that becomes a configuration.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -11,7 +12,7 @@ use hypertrace_device::{
 };
 
 use crate::config::common_abilities;
-use crate::place::{Place, Purpose, too_many_ranges};
+use crate::place::{Place, Purpose, SWITCH_ARGUMENTS, too_many_ranges};
 use crate::{Scope, Timing};
 
 /// The buffer per CPU when streaming is not possible, and none was asked for.
@@ -41,6 +42,13 @@ pub struct Options {
     pub triggers: Vec<(Place, Action)>,
     /// If not zero, only a call that takes this long causes a snapshot, as it returns.
     pub slower_than: Duration,
+    /// If set, only a call whose result is in this range causes a snapshot.
+    pub returning: Option<RangeInclusive<i64>>,
+    /// A function whose first two arguments identify the coroutine that it leaves and the one that it
+    /// takes up, such as `swapcontext`.
+    pub switch: Option<Place>,
+    /// Whether the switches of Go programs are noted, at the cost of a debug exception each.
+    pub goroutines: bool,
     /// How many snapshots end the recording.
     pub snapshots: u32,
 }
@@ -59,6 +67,9 @@ impl Options {
             ranges: Vec::new(),
             triggers: Vec::new(),
             slower_than: Duration::ZERO,
+            returning: None,
+            switch: None,
+            goroutines: true,
             snapshots: 1,
         }
     }
@@ -82,12 +93,20 @@ impl Options {
             let mut trigger = Trigger::new(On::Exit, *action);
             if *action == Action::Snapshot {
                 trigger.slower_than = self.slower_than;
+                trigger.results = self.returning.clone().map(RangeInclusive::into_inner);
                 // The next hit must wait until the ring has been copied.
                 trigger.hold = holds && self.snapshots > 1;
             }
             (place.clone(), Purpose::Trigger(trigger))
         });
-        ranges.chain(triggers).collect()
+        let switches = self.switch.iter().flat_map(|place| {
+            SWITCH_ARGUMENTS.map(|register| {
+                let mut trigger = Trigger::new(On::Exit, Action::Nothing);
+                trigger.register = Some(register);
+                (place.clone(), Purpose::Trigger(trigger))
+            })
+        });
+        ranges.chain(triggers).chain(switches).collect()
     }
 
     /// The configuration, as yet without ranges, and how many of those the CPUs have.

@@ -273,11 +273,8 @@ impl RecentSwitches {
         }
     }
 
-    pub fn push(&mut self, entry: Entry) {
-        self.by_cpu
-            .entry(entry.stamp().cpu)
-            .or_default()
-            .push(entry, self.limit);
+    pub fn push(&mut self, cpu: u32, entry: Entry) {
+        self.by_cpu.entry(cpu).or_default().push(entry, self.limit);
     }
 
     pub fn entries(&self) -> impl Iterator<Item = Entry<'_>> {

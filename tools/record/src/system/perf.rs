@@ -107,11 +107,13 @@ impl Timebase {
 
     /// An event on a CPU, or on any.
     pub fn open(&self, whose: Whose, cpu: Option<u32>, reports: Reports) -> io::Result<OwnedFd> {
-        let mut event = perf_event_attr::default();
-        event.type_ = sys::PERF_TYPE_SOFTWARE;
-        event.size = sys::PERF_ATTR_SIZE_VER7;
-        event.config = sys::PERF_COUNT_SW_DUMMY.into();
-        event.sample_type = SAMPLE_TYPE;
+        let mut event = perf_event_attr {
+            type_: sys::PERF_TYPE_SOFTWARE,
+            size: sys::PERF_ATTR_SIZE_VER7,
+            config: sys::PERF_COUNT_SW_DUMMY.into(),
+            sample_type: SAMPLE_TYPE,
+            ..Default::default()
+        };
         event.set_sample_id_all(1);
         event.set_exclude_kernel(1);
         event.set_watermark(1);
