@@ -12,6 +12,8 @@ use serde_json::{Value, json};
 
 use crate::terminal::{self, escape};
 
+const INLINED_WIDTH: usize = 40;
+
 /// What comes first in each line.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Lead {
@@ -21,12 +23,24 @@ pub enum Lead {
     Columns,
 }
 
+#[derive(Clone, Copy)]
+pub struct Style {
+    pub lead: Lead,
+    /// Whether the branches of hypertrace_rs and its probes are listed.
+    pub own_frames: bool,
+    /// Whether inlined functions are named.
+    pub inline: bool,
+}
+
 pub fn heading(occasion: &Occasion) -> String {
     let stamp = occasion.stamp;
     let what = match occasion.cause {
         Some(LbrCause::Signal) => format!("was killed by {}", signal_name(occasion.signal)),
         Some(LbrCause::Exit) => "exited".into(),
         Some(LbrCause::Switch) => "left the CPU".into(),
+        Some(LbrCause::Trigger) if occasion.signal != 0 => {
+            format!("got {}, which it handled", signal_name(occasion.signal))
+        }
         Some(LbrCause::Trigger) => format!(
             "reached {}",
             occasion.trigger.as_deref().unwrap_or("a trigger")
@@ -50,7 +64,7 @@ pub fn heading(occasion: &Occasion) -> String {
     text
 }
 
-fn site(site: &Site) -> String {
+fn site(site: &Site, style: Style) -> String {
     if site.is_hidden() {
         return "(hidden)".into();
     }
@@ -65,22 +79,52 @@ fn site(site: &Site) -> String {
             source.line
         );
     }
+    if let Some(innermost) = site.inlined.last().filter(|_| style.inline) {
+        let path = match &site.inlined[..] {
+            [_] => String::new(),
+            [outermost, _] => terminal::shorten(outermost, INLINED_WIDTH) + " > ",
+            more => terminal::shorten(&more[0], INLINED_WIDTH) + " > … > ",
+        };
+        text += &format!(" {{{path}{}}}", terminal::shorten(innermost, INLINED_WIDTH));
+    }
     escape(&text).into_owned()
 }
 
-fn write_text(out: &mut impl Write, snapshot: &Snapshot) -> io::Result<()> {
+/// Whether the branch at `index` is the tracer's. On the way into a trigger, so are all later ones.
+fn is_own(snapshot: &Snapshot, index: usize) -> bool {
+    let is_trigger = matches!(
+        snapshot.occasion.cause,
+        Some(LbrCause::Trigger | LbrCause::Crash)
+    );
+    let mut earlier =
+        snapshot.branches[index..]
+            .iter()
+            .take(if is_trigger { usize::MAX } else { 1 });
+    earlier.any(|branch| branch.from.is_tracer || branch.to.is_tracer)
+}
+
+fn write_text(out: &mut impl Write, snapshot: &Snapshot, own_frames: bool) -> io::Result<()> {
     let summary = if snapshot.branches.is_empty() {
         "No branches were recorded."
     } else {
         "Its last branches, newest first:"
     };
     writeln!(out, "{}. {summary}", escape(&heading(&snapshot.occasion)))?;
-    write_branches(out, snapshot, Lead::Index)?;
+    write_branches(
+        out,
+        snapshot,
+        Style {
+            lead: Lead::Index,
+            own_frames,
+            inline: true,
+        },
+    )?;
     writeln!(out)
 }
 
 /// Writes the reasons to doubt a snapshot, and a line for each branch.
-pub fn write_branches(out: &mut impl Write, snapshot: &Snapshot, lead: Lead) -> io::Result<()> {
+pub fn write_branches(out: &mut impl Write, snapshot: &Snapshot, style: Style) -> io::Result<()> {
+    let lead = style.lead;
     let (branches, remark) = (
         &snapshot.branches,
         if lead == Lead::Columns { "# " } else { "" },
@@ -103,14 +147,28 @@ pub fn write_branches(out: &mut impl Write, snapshot: &Snapshot, lead: Lead) -> 
             writeln!(out, "{remark}Beware: {doubt}.")?;
         }
     }
-    let sources: Vec<_> = branches.iter().map(|branch| site(&branch.from)).collect();
+    let (own, shown): (Vec<_>, Vec<_>) =
+        (0..branches.len()).partition(|&index| !style.own_frames && is_own(snapshot, index));
+    if !own.is_empty() {
+        writeln!(
+            out,
+            "{remark}Left out: {} of hypertrace's own, which --own-frames shows.",
+            own.len()
+        )?;
+    }
+    let sources = Vec::from_iter(
+        shown
+            .iter()
+            .map(|&index| site(&branches[index].from, style)),
+    );
     let width = sources
         .iter()
         .map(|text| text.chars().count())
         .max()
         .unwrap_or(0)
         .min(60);
-    for (index, (branch, from)) in branches.iter().zip(sources).enumerate() {
+    for (index, from) in shown.into_iter().zip(sources) {
+        let branch = &branches[index];
         let mut remarks = Vec::from_iter(branch.kind.map(|kind| kind.name().replace('_', " ")));
         let cycles = branch.cycles.map(|cycles| terminal::count(cycles, "cycle"));
         let prediction = branch
@@ -148,7 +206,11 @@ pub fn write_branches(out: &mut impl Write, snapshot: &Snapshot, lead: Lead) -> 
         } else {
             format!("  [{}]", remarks.join(", "))
         };
-        writeln!(out, "  {from:width$} -> {}{remarks}", site(&branch.to))?;
+        writeln!(
+            out,
+            "  {from:width$} -> {}{remarks}",
+            site(&branch.to, style)
+        )?;
     }
     Ok(())
 }
@@ -165,6 +227,7 @@ pub fn to_json(
             "function": site.function,
             "file": site.source.as_ref().map(|source| &source.file),
             "line": site.source.as_ref().map(|source| source.line),
+            "inlined": site.inlined,
         })
     };
     let branch = |branch: &Branch| {
@@ -194,12 +257,12 @@ pub fn to_json(
 }
 
 /// Prints a snapshot in one piece, since the target may share standard output.
-pub fn print(snapshot: &Snapshot, json: bool) -> Result<()> {
+pub fn print(snapshot: &Snapshot, json: bool, own_frames: bool) -> Result<()> {
     let mut text = Vec::new();
     if json {
         writeln!(text, "{}", to_json(snapshot))?;
     } else {
-        write_text(&mut text, snapshot)?;
+        write_text(&mut text, snapshot, own_frames)?;
     }
     Ok(io::stdout().write_all(&text)?)
 }

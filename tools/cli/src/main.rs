@@ -6,9 +6,14 @@
 //! `fn run(args: Args) -> anyhow::Result<ExitCode>`. The exit status is 0 on success, 1 on an
 //! error and 2 on wrong usage; subcommands that run a program pass on that program's status.
 
+mod afl;
 mod branches;
+mod debug;
 mod decode;
+mod diff;
+mod explain;
 mod export;
+mod labels;
 mod live;
 mod manuals;
 mod parse;
@@ -16,6 +21,7 @@ mod reading;
 #[cfg(test)]
 mod released;
 mod report;
+mod story;
 mod terminal;
 mod vm;
 
@@ -38,12 +44,23 @@ enum Command {
     Info(live::info::Args),
     /// Trace a command, a running process or the whole system with Intel PT
     Record(live::record::Args),
+    /// Show the cause of a crash, a slow call or a failed call, on one screen
+    Explain(explain::Args),
+    /// Show where two runs part
+    Diff(diff::Args),
     /// Show calls, instructions and time for each function in a trace
     Report(report::Args),
     /// List the calls, instructions, packets or sampled branches of a trace
     Decode(decode::Args),
     /// Convert a trace to a timeline, a flame graph or coverage
     Export(export::Args),
+    /// Open a recording in gdb, to step and continue backwards
+    Debug(debug::Args),
+    /// Join gdb to `debug`
+    #[command(hide = true)]
+    Relay(debug::RelayArgs),
+    /// Give AFL++ the coverage of a program that has no instrumentation
+    Afl(afl::Args),
     /// Show the last branches before a crash, and control LBR step by step
     #[command(subcommand)]
     Lbr(live::lbr::Command),
@@ -76,6 +93,11 @@ fn run(cli: Cli) -> anyhow::Result<ExitCode> {
         Command::Crash(command) => live::explained(live::crash::run(command)),
         Command::Selftest(args) => live::explained(live::selftest::run(args)),
         Command::Keep(args) => live::session::keep(args),
+        Command::Explain(args) => explain::run(args),
+        Command::Diff(args) => diff::run(args),
+        Command::Debug(args) => debug::run(args),
+        Command::Relay(args) => debug::relay(args),
+        Command::Afl(args) => afl::run(args),
         Command::Report(args) => report::run(args),
         Command::Decode(args) => decode::run(args),
         Command::Export(args) => export::run(args),

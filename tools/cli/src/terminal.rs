@@ -5,6 +5,7 @@
 //! Write results with `writeln!` and `?`, not `println!`, which panics on a closed pipe.
 
 use std::borrow::Cow;
+use std::cmp::Ordering;
 use std::fmt::Display;
 use std::io::{self, Write};
 
@@ -66,6 +67,57 @@ pub fn duration(ns: u64) -> String {
     }
 }
 
+/// The columns of the terminal, if the standard output is one.
+pub fn width() -> Option<usize> {
+    Some(console::Term::stdout().size_checked()?.1.into())
+}
+
+/// `name` with the template arguments beyond `depth` left out.
+fn with_templates_to(name: &str, depth: usize) -> String {
+    let (mut short, mut level) = (String::new(), 0usize);
+    for (at, c) in name.char_indices() {
+        let before = &name[..at];
+        let is_operator =
+            before.trim_end_matches(['<', '>']).ends_with("operator") || before.ends_with('-');
+        match c {
+            // One that begins with the bracket is Rust's `<Type as Trait>`, and no template.
+            '<' if !is_operator && at > 0 => {
+                level += 1;
+                match level.cmp(&(depth + 1)) {
+                    Ordering::Less => short.push(c),
+                    Ordering::Equal => short += "<…",
+                    Ordering::Greater => {}
+                }
+            }
+            '>' if !is_operator && level > 0 => {
+                level -= 1;
+                short.extend((level <= depth).then_some(c));
+            }
+            _ => short.extend((level <= depth).then_some(c)),
+        }
+    }
+    short
+}
+
+/// Makes a function's name safe and at most `width` characters long. Template arguments go first, the
+/// innermost before the others, and then its start.
+pub fn shorten(name: &str, width: usize) -> String {
+    const DEEPEST: usize = 4;
+    let name = escape(name);
+    let shorter = (0..=DEEPEST)
+        .rev()
+        .map(|depth| with_templates_to(&name, depth));
+    let mut all = std::iter::once(name.to_string()).chain(shorter);
+    all.find(|text| text.chars().count() <= width)
+        .unwrap_or_else(|| {
+            let shortest = with_templates_to(&name, 0);
+            let end = shortest
+                .chars()
+                .skip(shortest.chars().count() + 1 - width.max(1));
+            std::iter::once('…').chain(end).collect()
+        })
+}
+
 /// `1 thing` or `2 things`.
 pub fn count(number: impl Into<u64>, thing: &str) -> String {
     match number.into() {
@@ -82,6 +134,30 @@ mod tests {
     fn control_characters_become_text() {
         assert_eq!(escape("größe<T>"), "größe<T>");
         assert_eq!(escape("a\x1b[2J\n\u{202e}"), r"a\u{1b}[2J\n\u{202e}");
+    }
+
+    #[test]
+    fn templates_give_way_from_the_inside() {
+        let name = "std::map<int, std::vector<char>>::operator<<";
+        let expected = [
+            name,
+            "std::map<int, std::vector<…>>::operator<<",
+            "std::map<…>::operator<<",
+            "…operator<<",
+        ];
+        assert_eq!([44, 43, 40, 11].map(|width| shorten(name, width)), expected);
+        assert_eq!(
+            shorten("<Vec<fn() -> u8> as Drop>::drop", 25),
+            "<Vec<…> as Drop>::drop"
+        );
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..5000 {
+            let name = String::from_iter(
+                (0..random.usize(..40)).filter_map(|_| random.choice(['<', '>', 'é', '-', '\n'])),
+            );
+            let width = random.usize(1..30);
+            assert!(shorten(&name, width).chars().count() <= width);
+        }
     }
 
     #[test]

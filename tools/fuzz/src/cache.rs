@@ -100,9 +100,25 @@ pub struct Cache {
     pub gap: Option<Gap>,
 }
 
+/// A hash table is visited in no order, which small pages make dear.
+fn prefer_huge_pages<T>(memory: &mut [T]) {
+    const PAGE: usize = 4096;
+    let (start, size) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
+    let skipped = start.align_offset(PAGE).min(size);
+    // SAFETY: The range lies within `memory`, and the advice leaves its contents alone.
+    unsafe {
+        libc::madvise(
+            start.add(skipped).cast(),
+            (size - skipped) / PAGE * PAGE,
+            libc::MADV_HUGEPAGE,
+        )
+    };
+}
+
 impl Cache {
     pub fn new(code: Code) -> Self {
         let mut slots = Vec::with_capacity(MAX_SLOTS);
+        prefer_huge_pages(slots.spare_capacity_mut());
         slots.resize(FIRST_SLOTS, EMPTY);
         Self {
             code,

@@ -4,13 +4,57 @@
 
 use std::fs::File;
 use std::io::{self, Write};
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::{Mutex, PoisonError};
 
 use hypertrace_trace::{Cause, Context, Event, State};
+use serde_json::Value;
 
+use super::json;
 use crate::reading::{self, Reading};
 use crate::terminal::{self, escape};
 
+/// How much text waits before it is written, where slices do not decide that.
 const BUFFER_SIZE: usize = 32 << 10;
+/// The most that Linux gives anybody by default.
+const PIPE_SIZE: libc::c_int = 1 << 20;
+
+/// As `write!`, for a [`Listing`], which cannot fail.
+macro_rules! put {
+    ($listing:expr, $($format:tt)*) => {{
+        _ = std::io::Write::write_fmt(&mut $listing.buffer, format_args!($($format)*));
+    }};
+}
+pub(super) use put;
+
+/// The standard output. Unlike `Stdout`, a file does not search what it gets for line ends.
+pub struct Output {
+    pub file: File,
+    /// Buffers to use again, since fresh pages cost more than filling them does.
+    spares: Mutex<Vec<Vec<u8>>>,
+}
+
+impl Output {
+    pub fn new() -> io::Result<Self> {
+        let file = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+        // SAFETY: This takes no memory, and fails harmlessly for anything but a pipe.
+        unsafe { libc::fcntl(file.as_raw_fd(), libc::F_SETPIPE_SZ, PIPE_SIZE) };
+        Ok(Self {
+            file,
+            spares: Mutex::default(),
+        })
+    }
+
+    pub fn write(&self, mut text: Vec<u8>) -> io::Result<()> {
+        (&self.file).write_all(&text)?;
+        text.clear();
+        self.spares
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .push(text);
+        Ok(())
+    }
+}
 
 /// The text of the time and thread columns, which most lines share with the line before.
 struct Stamp {
@@ -48,31 +92,43 @@ impl Stamp {
 
 pub struct Listing<'r> {
     pub reading: &'r Reading,
-    out: File,
-    buffer: Vec<u8>,
+    pub is_json: bool,
+    pub buffer: Vec<u8>,
+    output: &'r Output,
     stamp: Stamp,
 }
 
-impl Write for Listing<'_> {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.put(bytes);
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        let written = self.out.write_all(&self.buffer);
-        self.buffer.clear();
-        written
-    }
-}
-
 impl<'r> Listing<'r> {
-    pub fn new(reading: &'r Reading, out: File) -> Self {
+    pub fn new(reading: &'r Reading, output: &'r Output, is_json: bool) -> Self {
         Self {
             reading,
-            out,
+            is_json,
             buffer: Vec::new(),
+            output,
             stamp: Stamp::new(None, None),
+        }
+    }
+
+    /// The text so far.
+    pub fn take(&mut self) -> Vec<u8> {
+        let spare = self
+            .output
+            .spares
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .pop();
+        std::mem::replace(&mut self.buffer, spare.unwrap_or_default())
+    }
+
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.output.write(self.take())
+    }
+
+    pub fn flush_if_full(&mut self) -> io::Result<()> {
+        if self.buffer.len() < BUFFER_SIZE {
+            Ok(())
+        } else {
+            self.flush()
         }
     }
 
@@ -82,13 +138,12 @@ impl<'r> Listing<'r> {
     }
 
     #[inline]
-    pub fn end_line(&mut self) -> io::Result<()> {
+    pub fn end_line(&mut self) {
         self.buffer.push(b'\n');
-        if self.buffer.len() < BUFFER_SIZE {
-            Ok(())
-        } else {
-            self.flush()
-        }
+    }
+
+    pub fn object(&mut self, object: &Value) {
+        put!(self, "{object}\n");
     }
 
     /// Writes the seconds since the start of the trace, and a thread's or CPU's number.
@@ -102,16 +157,20 @@ impl<'r> Listing<'r> {
     }
 
     /// Writes `gap: CAUSE, SIZE`.
-    pub fn gap(&mut self, cause: Cause, bytes: Option<u64>) -> io::Result<()> {
+    pub fn gap(&mut self, cause: Cause, bytes: Option<u64>) {
         match bytes {
-            Some(bytes) => write!(self, "gap: {cause}, {bytes} bytes of trace"),
-            None => write!(self, "gap: {cause}, unknown amount of trace"),
+            Some(bytes) => put!(self, "gap: {cause}, {bytes} bytes of trace"),
+            None => put!(self, "gap: {cause}, unknown amount of trace"),
         }
     }
 
     /// Writes a line that begins with `#` for an event that is no part of the flow.
     #[cold]
-    pub fn remark(&mut self, context: &Context, event: &Event) -> io::Result<()> {
+    pub fn remark(&mut self, context: &Context, event: &Event) {
+        if self.is_json {
+            return json::remark(self.reading, context, event)
+                .map_or((), |remark| self.object(&remark));
+        }
         let begin = |listing: &mut Self, time| {
             listing.put(b"#");
             listing.stamp(time, context.thread.tid);
@@ -120,16 +179,16 @@ impl<'r> Listing<'r> {
         match *event {
             Event::Gap(gap) => {
                 begin(self, context.time);
-                self.gap(gap.cause, gap.bytes)?;
+                self.gap(gap.cause, gap.bytes);
                 if let Some(duration) = gap.duration {
-                    write!(self, ", {}", terminal::duration(duration))?;
+                    put!(self, ", {}", terminal::duration(duration));
                 }
                 if let Some(address) = gap.address {
-                    write!(
+                    put!(
                         self,
                         ", at {address:x} {}",
                         escape(&context.locate(address).to_string())
-                    )?;
+                    );
                 }
             }
             Event::Elapsed(ns, state) => {
@@ -139,11 +198,11 @@ impl<'r> Listing<'r> {
                 } else {
                     "descheduled"
                 };
-                write!(self, "{what} for {}", terminal::duration(ns))?;
+                put!(self, "{what} for {}", terminal::duration(ns));
             }
             Event::Ptwrite { payload, .. } => {
                 begin(self, context.time);
-                write!(self, "ptwrite {payload:#x}")?;
+                put!(self, "ptwrite {payload:#x}");
             }
             // A lone ring needs no heading.
             Event::Snapshot(snapshot)
@@ -151,9 +210,9 @@ impl<'r> Listing<'r> {
             {
                 self.put(b"#");
                 self.stamp(snapshot.time, snapshot.tid);
-                write!(self, "  {}", reading::describe(snapshot))?;
+                put!(self, "  {}", reading::describe(snapshot));
             }
-            _ => return Ok(()),
+            _ => return,
         }
         self.end_line()
     }

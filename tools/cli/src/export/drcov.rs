@@ -10,8 +10,7 @@ use foldhash::HashSet;
 use hypertrace_trace::Event;
 
 use super::modules::Modules;
-use super::walk_noting_gaps;
-use crate::reading::Reading;
+use crate::reading::{Needs, Reading};
 use crate::terminal;
 
 struct Covered {
@@ -23,25 +22,35 @@ struct Covered {
 
 pub fn write(reading: &Reading, wanted: &[String], out: &mut impl Write) -> Result<()> {
     let (mut modules, mut seen, mut too_far) = (Modules::new(wanted), HashSet::default(), 0);
-    walk_noting_gaps(reading, true, |context, event| {
-        let Event::Run(run) = event else { return };
-        if !seen.insert((context.view, run.address, run.size)) {
-            return;
-        }
-        let place = context.locate(run.address);
-        let first = || Covered {
-            base: run.address.wrapping_sub(place.offset),
-            blocks: BTreeSet::new(),
-        };
-        match (
-            modules.get(place.module, first),
-            u32::try_from(place.offset),
-        ) {
-            (Some(covered), Ok(offset)) => _ = covered.blocks.insert((offset, run.size.into())),
-            (Some(_), Err(_)) => too_far += 1,
-            (None, _) => {}
-        }
-    })?;
+    reading.walk(
+        &reading.selection,
+        Needs {
+            warning_of_gaps: true,
+            ..Needs::BLOCKS
+        },
+        |context, event| {
+            let Event::Run(run) = event else {
+                return Ok(());
+            };
+            if !seen.insert((context.view, run.address, run.size)) {
+                return Ok(());
+            }
+            let place = context.locate(run.address);
+            let first = || Covered {
+                base: run.address.wrapping_sub(place.offset),
+                blocks: BTreeSet::new(),
+            };
+            match (
+                modules.get(place.module, first),
+                u32::try_from(place.offset),
+            ) {
+                (Some(covered), Ok(offset)) => _ = covered.blocks.insert((offset, run.size.into())),
+                (Some(_), Err(_)) => too_far += 1,
+                (None, _) => {}
+            }
+            Ok(())
+        },
+    )?;
     let mut modules = modules.finish()?;
     modules.retain(|(_, covered)| !covered.blocks.is_empty());
     ensure!(

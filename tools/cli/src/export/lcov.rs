@@ -1,131 +1,21 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
 //! Line and function coverage, as an lcov trace file.
-//!
-//! As in gcov, a line runs once each time that a call arrives in it from another line, and once
-//! more for each lap of a loop that lies within it.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
-use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use foldhash::HashMap;
-use hypertrace_trace::{Context, Entry, Event, Function, Location, Run, SourceLine, Sources, View};
+use hypertrace_trace::SourceLine;
 
-use super::modules::Modules;
-use super::walk_noting_gaps;
+use super::lines::{self, Coverage, InlinedCalls};
 use crate::reading::Reading;
 use crate::terminal;
 
 /// How many of the things left out a warning names.
 const NAMED: usize = 5;
-
-/// An index of [`Coverage::counts`].
-type Line = usize;
-
-/// The module offsets of each stretch of code that has a line, in order.
-type Rows = Vec<(Range<u64>, Line)>;
-
-/// The line that a call was last in, and the address of the last block there.
-type Position = Option<(Line, u64)>;
-
-struct Coverage<'t> {
-    sources: Sources,
-    all_sources: bool,
-    /// The modules whose source is elsewhere.
-    left_out: Vec<&'t str>,
-    modules: Modules<'t, Rows>,
-    lines: BTreeMap<SourceLine, Line>,
-    counts: Vec<u64>,
-    /// Every function that has a line, with its first.
-    functions: Vec<(&'t Function, SourceLine)>,
-    /// By the function's index.
-    calls: HashMap<usize, u64>,
-    /// The lines that each block goes through.
-    blocks: HashMap<(View, u64, u8), Vec<Line>>,
-    /// For each thread, the position of each of its calls.
-    stacks: Vec<Vec<Position>>,
-}
-
-impl<'t> Coverage<'t> {
-    fn lines_of(&mut self, context: &Context<'_, 't>, run: &Run) -> Vec<Line> {
-        let Location { module, offset, .. } = context.locate(run.address);
-        let read_rows = || {
-            let (lines, base) = (self.sources.lines(module), run.address.wrapping_sub(offset));
-            let mut functions: Vec<_> = lines
-                .iter()
-                .filter_map(|(range, source)| {
-                    let function = context.locate(base.wrapping_add(range.start)).function?;
-                    (function.offset() == range.start).then(|| (function, source.clone()))
-                })
-                .collect();
-            // Several rows may start at an entry.
-            functions.dedup_by_key(|(function, _)| function.index());
-            // Otherwise a library with debug information would leave its system headers.
-            let has_source = |(_, source): &(_, SourceLine)| source.path().is_file();
-            if !(self.all_sources || functions.is_empty() || functions.iter().any(has_source)) {
-                self.left_out.push(module.name());
-                return Rows::new();
-            }
-            self.functions.extend(functions);
-            let mut rows = Rows::new();
-            for (range, source) in lines {
-                let new = self.lines.len();
-                rows.push((range, *self.lines.entry(source).or_insert(new)));
-            }
-            self.counts.resize(self.lines.len(), 0);
-            rows.sort_by_key(|(range, _)| range.start);
-            rows
-        };
-        let Some(rows) = self.modules.get(module, read_rows) else {
-            return Vec::new();
-        };
-        let first = rows.partition_point(|(range, _)| range.end <= offset);
-        let end = offset.saturating_add(run.size.into());
-        let inside = rows[first..]
-            .iter()
-            .take_while(|(range, _)| range.start < end);
-        let mut lines: Vec<_> = inside.map(|(_, line)| *line).collect();
-        lines.dedup();
-        lines
-    }
-
-    fn add(&mut self, context: &Context<'_, 't>, event: &Event) {
-        let thread = context.thread.index();
-        match (event, context.stack.last()) {
-            (Event::Enter(entry), Some(frame)) => {
-                *self.calls.entry(frame.function.index()).or_default() +=
-                    u64::from(*entry != Entry::Ongoing);
-                self.stacks[thread].push(None);
-            }
-            (Event::Leave { .. }, _) => _ = self.stacks[thread].pop(),
-            (Event::Run(run), _) => {
-                let key = (context.view, run.address, run.size);
-                let lines = match self.blocks.get(&key) {
-                    Some(lines) => lines,
-                    None => {
-                        let lines = self.lines_of(context, run);
-                        self.blocks.entry(key).or_insert(lines)
-                    }
-                };
-                let (Some(position), Some(&last)) = (self.stacks[thread].last_mut(), lines.last())
-                else {
-                    return;
-                };
-                let goes_on = position
-                    .is_some_and(|(line, address)| line == lines[0] && address < run.address);
-                lines[goes_on.into()..]
-                    .iter()
-                    .for_each(|&line| self.counts[line] += 1);
-                *position = Some((last, run.address));
-            }
-            _ => {}
-        }
-    }
-}
 
 fn real_path(file: &str) -> PathBuf {
     SourceLine {
@@ -173,52 +63,66 @@ impl Record<'_> {
     }
 }
 
+/// Adds the inlined functions that ran. A line that calls one ran at least as often as that did.
+fn add_inlined<'t>(records: &mut BTreeMap<&'t str, Record<'t>>, inlined: InlinedCalls<'t>) {
+    let mut sites = BTreeMap::<_, u64>::new();
+    for ((name, first, site), calls) in inlined {
+        if let Some(record) = records.get_mut(&*first.file) {
+            let function = record.functions.entry(name).or_insert((first.line, 0));
+            *function = (function.0.min(first.line), function.1 + calls);
+        }
+        site.into_iter()
+            .for_each(|site| *sites.entry((site, name)).or_default() += calls);
+    }
+    for ((site, _), calls) in sites {
+        if let Some(record) = records.get_mut(&*site.file) {
+            let count = record.lines.entry(site.line).or_default();
+            *count = calls.max(*count);
+        }
+    }
+}
+
 pub fn write(
     reading: &Reading,
     wanted: &[String],
     all_sources: bool,
     out: &mut impl Write,
 ) -> Result<()> {
-    let mut coverage = Coverage {
-        sources: Sources::default(),
-        all_sources,
-        left_out: Vec::new(),
-        modules: Modules::new(wanted),
-        lines: BTreeMap::new(),
-        counts: Vec::new(),
-        functions: Vec::new(),
-        calls: HashMap::default(),
-        blocks: HashMap::default(),
-        stacks: vec![Vec::new(); reading.trace.threads().len()],
-    };
-    walk_noting_gaps(reading, true, |context, event| coverage.add(context, event))?;
-    for (module, rows) in coverage.modules.finish()? {
+    let Coverage {
+        index,
+        counts,
+        mut calls,
+        inlined,
+    } = lines::count(reading, wanted, all_sources)?;
+    for (module, rows) in index.modules.finish()? {
         ensure!(
-            wanted.is_empty() || !rows.is_empty() || coverage.left_out.contains(&module.name()),
+            wanted.is_empty() || !rows.is_empty() || index.left_out.contains(&module.name()),
             "{} has no line information: build it with -g, or give its debug file with --debug-dir",
             module.name()
         );
     }
 
     let mut records = BTreeMap::<&str, Record>::new();
-    for (source, &line) in &coverage.lines {
-        records
-            .entry(&source.file)
-            .or_default()
-            .lines
-            .insert(source.line, coverage.counts[line]);
+    for (file, lines) in &index.lines {
+        records.entry(file).or_default().lines = lines
+            .iter()
+            .map(|(&number, &line)| (number, counts[line as usize]))
+            .collect();
     }
-
-    for (function, source) in &coverage.functions {
+    for (function, source) in &index.functions {
         let functions = &mut records.entry(&source.file).or_default().functions;
-        let (_, calls) = functions
+        let entry = functions
             .entry(function.symbol().unwrap_or(function.name()))
             .or_insert((source.line, 0));
-        *calls += coverage.calls.get(&function.index()).unwrap_or(&0);
+        *entry = (
+            entry.0.min(source.line),
+            entry.1 + *calls.get(function.index(), || 0),
+        );
     }
-
+    add_inlined(&mut records, inlined);
     // genhtml stops at the first source file that it cannot read.
-    let mut left_out = coverage.left_out;
+    let mut left_out = index.left_out;
+    left_out.sort_unstable();
     left_out.extend(
         records
             .keys()

@@ -3,7 +3,9 @@
 //! The modules that a coverage export is about.
 
 use anyhow::{Result, bail};
-use hypertrace_trace::{Module, means_file};
+use hypertrace_trace::Module;
+
+use crate::labels::means_module;
 
 /// Keeps a `T` for each wanted module, in the order in which they first ran.
 pub struct Modules<'t, T> {
@@ -27,11 +29,8 @@ impl<'t, T> Modules<'t, T> {
             .iter()
             .position(|(seen, _)| std::ptr::eq(*seen, module));
         let index = known.unwrap_or_else(|| {
-            let wanted = self.wanted.is_empty()
-                || self
-                    .wanted
-                    .iter()
-                    .any(|name| means_file(name, module.path()));
+            let wanted =
+                self.wanted.is_empty() || self.wanted.iter().any(|name| means_module(name, module));
             self.seen.push((module, wanted.then(first)));
             self.seen.len() - 1
         });
@@ -44,9 +43,10 @@ impl<'t, T> Modules<'t, T> {
             if !self
                 .seen
                 .iter()
-                .any(|(module, _)| means_file(name, module.path()))
+                .any(|(module, _)| means_module(name, module))
             {
-                let names: Vec<_> = self.seen.iter().map(|(module, _)| module.name()).collect();
+                let mut names = Vec::from_iter(self.seen.iter().map(|(module, _)| module.name()));
+                names.sort_unstable();
                 bail!(
                     "no code of {name} ran in the selection, only of: {}",
                     names.join(", ")

@@ -4,10 +4,11 @@
 //! written directly, under the names and numbers that `perfetto_trace.proto` gives them.
 
 use std::io::{self, Write};
+use std::rc::Rc;
 
 use foldhash::HashMap;
 
-use super::timeline::{Ids, Mark, Sink};
+use super::timeline::{Ids, Mark, Sink, Subject};
 
 mod trace {
     pub const PACKET: u64 = 1;
@@ -26,10 +27,12 @@ mod packet {
 }
 
 mod event {
+    pub const DEBUG_ANNOTATIONS: u64 = 4;
     pub const TYPE: u64 = 9;
     pub const NAME_IID: u64 = 10;
     pub const TRACK_UUID: u64 = 11;
     pub const NAME: u64 = 23;
+    pub const SOURCE_LOCATION_IID: u64 = 34;
 
     pub const TYPE_SLICE_BEGIN: u64 = 1;
     pub const TYPE_SLICE_END: u64 = 2;
@@ -38,8 +41,20 @@ mod event {
 
 mod interned {
     pub const EVENT_NAMES: u64 = 2;
+    pub const SOURCE_LOCATIONS: u64 = 4;
     pub const IID: u64 = 1;
     pub const NAME: u64 = 2;
+}
+
+mod annotation {
+    pub const STRING_VALUE: u64 = 6;
+    pub const NAME: u64 = 10;
+}
+
+mod location {
+    pub const FILE_NAME: u64 = 2;
+    pub const FUNCTION_NAME: u64 = 3;
+    pub const LINE_NUMBER: u64 = 4;
 }
 
 mod descriptor {
@@ -88,24 +103,16 @@ impl Message {
 pub struct Writer<W> {
     out: W,
     buffer: Message,
-    names: HashMap<String, u64>,
+    /// By their addresses, since the timeline keeps one of each.
+    subjects: HashMap<*const Subject, u64>,
     tracks: HashMap<Ids, u64>,
 }
 
 /// The number of `key`, counted from 1, and whether it is new.
-fn intern<K: std::hash::Hash + Eq + ToOwned + ?Sized>(
-    table: &mut HashMap<K::Owned, u64>,
-    key: &K,
-) -> (u64, bool)
-where
-    K::Owned: std::hash::Hash + Eq,
-{
-    if let Some(&known) = table.get(key) {
-        return (known, false);
-    }
+fn intern<K: std::hash::Hash + Eq>(table: &mut HashMap<K, u64>, key: K) -> (u64, bool) {
     let new = table.len() as u64 + 1;
-    table.insert(key.to_owned(), new);
-    (new, true)
+    let number = *table.entry(key).or_insert(new);
+    (number, number == new)
 }
 
 impl<W: Write> Writer<W> {
@@ -113,7 +120,7 @@ impl<W: Write> Writer<W> {
         let mut writer = Self {
             out,
             buffer: Message::default(),
-            names: HashMap::default(),
+            subjects: HashMap::default(),
             tracks: HashMap::default(),
         };
         writer.packet(|packet| {
@@ -151,7 +158,7 @@ impl<W: Write> Writer<W> {
 
 impl<W: Write> Sink for Writer<W> {
     fn track(&mut self, ids @ [pid, tid]: Ids, name: &str) -> io::Result<()> {
-        let (uuid, _) = intern(&mut self.tracks, &ids);
+        let (uuid, _) = intern(&mut self.tracks, ids);
         if pid == tid {
             self.describe(uuid | 1 << 32, descriptor::PROCESS, |process| {
                 process.number(descriptor::PID, pid.into());
@@ -166,9 +173,9 @@ impl<W: Write> Sink for Writer<W> {
     }
 
     fn mark(&mut self, ids: Ids, time: u64, mark: Mark) -> io::Result<()> {
-        let (uuid, _) = intern(&mut self.tracks, &ids);
+        let (uuid, _) = intern(&mut self.tracks, ids);
         let (name_id, is_new) = match mark {
-            Mark::Begin(name) => intern(&mut self.names, name),
+            Mark::Begin(subject) => intern(&mut self.subjects, Rc::as_ptr(subject)),
             _ => (0, false),
         };
         self.packet(|packet| {
@@ -176,9 +183,18 @@ impl<W: Write> Sink for Writer<W> {
             packet.nested(packet::TRACK_EVENT, |event| {
                 event.number(event::TRACK_UUID, uuid);
                 match mark {
-                    Mark::Begin(_) => {
+                    Mark::Begin(subject) => {
                         event.number(event::TYPE, event::TYPE_SLICE_BEGIN);
                         event.number(event::NAME_IID, name_id);
+                        if subject.source.is_some() {
+                            event.number(event::SOURCE_LOCATION_IID, name_id);
+                        }
+                        if let Some(module) = &subject.module {
+                            event.nested(event::DEBUG_ANNOTATIONS, |annotation| {
+                                annotation.text(annotation::NAME, "module");
+                                annotation.text(annotation::STRING_VALUE, module);
+                            });
+                        }
                     }
                     Mark::End => event.number(event::TYPE, event::TYPE_SLICE_END),
                     Mark::Instant(name) => {
@@ -187,14 +203,22 @@ impl<W: Write> Sink for Writer<W> {
                     }
                 }
             });
-            let Mark::Begin(name) = mark else { return };
+            let Mark::Begin(subject) = mark else { return };
             packet.number(packet::SEQUENCE_FLAGS, packet::SEQ_NEEDS_INCREMENTAL_STATE);
             if is_new {
                 packet.nested(packet::INTERNED_DATA, |data| {
                     data.nested(interned::EVENT_NAMES, |entry| {
                         entry.number(interned::IID, name_id);
-                        entry.text(interned::NAME, name);
+                        entry.text(interned::NAME, &subject.name);
                     });
+                    if let Some(source) = &subject.source {
+                        data.nested(interned::SOURCE_LOCATIONS, |entry| {
+                            entry.number(interned::IID, name_id);
+                            entry.text(location::FILE_NAME, &source.file);
+                            entry.text(location::FUNCTION_NAME, &subject.name);
+                            entry.number(location::LINE_NUMBER, source.line.into());
+                        });
+                    }
                 });
             }
         })

@@ -3,19 +3,30 @@
 //! Calls as slices of time, on a track for each thread.
 
 use std::io;
+use std::rc::Rc;
 
 use anyhow::{Result, ensure};
-use hypertrace_trace::{Context, Event, Gap, Thread};
+use hypertrace_trace::{Context, Event, Gap, SourceLine, Sources, Thread};
 
 use super::absence;
-use crate::reading::Reading;
+use crate::labels::ByIndex;
+use crate::reading::{Needs, Reading};
 use crate::terminal;
+
+/// What a slice stands for.
+#[derive(Default, PartialEq, Eq, Hash)]
+pub struct Subject {
+    pub name: String,
+    pub module: Option<String>,
+    /// Where the function begins.
+    pub source: Option<SourceLine>,
+}
 
 /// Something on a thread's track.
 #[derive(Clone, Copy)]
 pub enum Mark<'a> {
     /// A slice begins.
-    Begin(&'a str),
+    Begin(&'a Rc<Subject>),
     /// The innermost slice ends.
     End,
     Instant(&'a str),
@@ -39,19 +50,22 @@ fn ids(thread: &Thread) -> Ids {
 }
 
 #[derive(Default)]
-struct Track<'t> {
+struct Track {
     announced: bool,
     now: u64,
-    /// The name and start of each open slice.
-    open: Vec<(&'t str, u64)>,
+    /// The subject and start of each open slice.
+    open: Vec<(Rc<Subject>, u64)>,
     /// How many of them are written. The others may yet turn out too short.
     written: usize,
 }
 
-struct Timeline<'t, S> {
+struct Timeline<S> {
     sink: S,
     shortest: u64,
-    tracks: Vec<Track<'t>>,
+    depth: usize,
+    tracks: Vec<Track>,
+    functions: ByIndex<Rc<Subject>>,
+    absences: ByIndex<Rc<Subject>>,
 }
 
 fn describe(gap: &Gap) -> String {
@@ -67,7 +81,7 @@ fn describe(gap: &Gap) -> String {
         })
 }
 
-impl<'t, S: Sink> Timeline<'t, S> {
+impl<S: Sink> Timeline<S> {
     /// Writes `mark`, after the beginnings of the slices around it.
     fn write(&mut self, thread: &Thread, mark: Mark) -> io::Result<()> {
         let (track, ids) = (&mut self.tracks[thread.index()], ids(thread));
@@ -81,8 +95,8 @@ impl<'t, S: Sink> Timeline<'t, S> {
                 },
             )?;
         }
-        for &(name, start) in &track.open[track.written..] {
-            self.sink.mark(ids, start, Mark::Begin(name))?;
+        for (subject, start) in &track.open[track.written..] {
+            self.sink.mark(ids, *start, Mark::Begin(subject))?;
         }
         track.written = track.open.len();
         self.sink.mark(ids, track.now, mark)
@@ -102,18 +116,40 @@ impl<'t, S: Sink> Timeline<'t, S> {
         Ok(())
     }
 
-    fn add(&mut self, context: &Context<'_, 't>, event: &Event, time: u64) -> io::Result<()> {
+    fn add(&mut self, context: &Context, event: &Event, time: u64) -> io::Result<()> {
         let thread = context.thread;
         let track = &mut self.tracks[thread.index()];
         // Snapshots may overlap, but the slices of a track may not.
         let before = track.now;
         track.now = before.max(time);
         match (event, context.stack.last()) {
-            (Event::Enter(_), Some(frame)) => track.open.push((frame.function.name(), track.now)),
+            (Event::Enter(_) | Event::Leave { .. }, _) if context.stack.len() > self.depth => {}
+            (Event::Enter(_), Some(frame)) => {
+                let function = frame.function;
+                let subject = self.functions.get(function.index(), || {
+                    let source = context.inlined_lines(frame)[1]
+                        .cloned()
+                        .or_else(|| Sources::default().first_line(function));
+                    Rc::new(Subject {
+                        name: function.name().into(),
+                        module: Some(function.module().name().into()),
+                        source,
+                    })
+                });
+                track.open.push((subject.clone(), track.now));
+            }
             (Event::Leave { .. }, _) => self.close(thread)?,
             (&Event::Elapsed(ns, state), _) => {
                 if let Some(name) = absence(state) {
-                    track.open.push((name, before.max(time.saturating_sub(ns))));
+                    let subject = self.absences.get(state as usize, || {
+                        Rc::new(Subject {
+                            name: name.into(),
+                            ..Subject::default()
+                        })
+                    });
+                    track
+                        .open
+                        .push((subject.clone(), before.max(time.saturating_sub(ns))));
                     self.close(thread)?;
                 }
             }
@@ -128,7 +164,12 @@ impl<'t, S: Sink> Timeline<'t, S> {
 }
 
 /// Writes the calls that took at least `shortest` nanoseconds.
-pub fn write(reading: &Reading, shortest: u64, sink: impl Sink) -> Result<()> {
+pub fn write(
+    reading: &Reading,
+    shortest: u64,
+    depth: Option<usize>,
+    sink: impl Sink,
+) -> Result<()> {
     if reading.start.is_none() {
         ensure!(
             shortest == 0,
@@ -145,18 +186,28 @@ pub fn write(reading: &Reading, shortest: u64, sink: impl Sink) -> Result<()> {
     let mut timeline = Timeline {
         sink,
         shortest,
+        depth: depth.unwrap_or(usize::MAX),
         tracks,
+        functions: ByIndex::default(),
+        absences: ByIndex::default(),
     };
     let mut instructions = 0;
-    reading.walk(false, |context, event| {
-        if let (Event::Run(run), None) = (event, reading.start) {
-            instructions += u64::from(run.instructions);
-        }
-        timeline.add(
-            context,
-            event,
-            reading.since_start(context.time).unwrap_or(instructions),
-        )
-    })?;
+    reading.walk(
+        &reading.selection,
+        Needs {
+            inline: true,
+            ..Needs::CALLS
+        },
+        |context, event| {
+            if let (Event::Run(run), None) = (event, reading.start) {
+                instructions += u64::from(run.instructions);
+            }
+            timeline.add(
+                context,
+                event,
+                reading.since_start(context.time).unwrap_or(instructions),
+            )
+        },
+    )?;
     Ok(timeline.sink.finish()?)
 }

@@ -50,7 +50,7 @@ impl<W: Write> Sink for Writer<W> {
 
     fn mark(&mut self, ids: Ids, time: u64, mark: Mark) -> io::Result<()> {
         let (phase, name) = match mark {
-            Mark::Begin(name) => ('B', Some(name)),
+            Mark::Begin(subject) => ('B', Some(&*subject.name)),
             Mark::End => ('E', None),
             Mark::Instant(name) => ('i', Some(name)),
         };
@@ -59,6 +59,17 @@ impl<W: Write> Sink for Writer<W> {
         if let Some(name) = name {
             self.out.write_all(br#","name":"#)?;
             serde_json::to_writer(&mut self.out, name)?;
+        }
+        if let Mark::Begin(subject) = mark
+            && let Some(module) = &subject.module
+        {
+            self.out.write_all(br#","args":{"module":"#)?;
+            serde_json::to_writer(&mut self.out, module)?;
+            if let Some(source) = &subject.source {
+                write!(self.out, r#","line":{},"file":"#, source.line)?;
+                serde_json::to_writer(&mut self.out, &source.file)?;
+            }
+            self.out.write_all(b"}")?;
         }
         self.out.write_all(b"}")
     }

@@ -11,7 +11,7 @@ use hypertrace_device::{Cpu, Follow, LbrCause, LbrSnapshot, Session, SessionStat
 use hypertrace_record::{Keeper, Place, lbr};
 use hypertrace_trace::Trace;
 
-use super::lbr_filter::{FilterArgs, describe};
+use super::lbr_filter::{FilterArgs, describe, refuse_words};
 use super::options::ScopeArgs;
 use super::perf_line::{PerfLine, offering};
 use super::session::{EnableArgs, SessionArg, report, report_enabled};
@@ -39,6 +39,8 @@ pub enum Command {
     Flush(SessionArg),
     /// Replace the filter, and clear the records. Without options, record every branch
     Filter {
+        #[arg(hide = true)]
+        words: Vec<String>,
         #[command(flatten)]
         session: SessionArg,
         #[command(flatten)]
@@ -104,6 +106,9 @@ pub struct FormatArgs {
     /// Print one JSON object for each snapshot
     #[arg(long)]
     json: bool,
+    /// List the branches of hypertrace_rs and its probes too
+    #[arg(long)]
+    own_frames: bool,
     /// Also write the snapshots to this perf.data file
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
@@ -150,7 +155,7 @@ fn watch(args: RunArgs) -> Result<ExitCode> {
     options.hits = args.hits.unwrap_or(0);
     options.output = args.format.output;
     let status = lbr::run(&options, &note, &mut |snapshot| {
-        branches::print(snapshot, args.format.json)
+        branches::print(snapshot, args.format.json, args.format.own_frames)
     });
     let line = PerfLine::for_lbr(&options.scope, args.kernel, options.output.as_deref());
     Ok(exit_code(offering(line, status)?).into())
@@ -213,14 +218,15 @@ fn show(session: &Session, cpu: Cpu, format: &FormatArgs) -> Result<ExitCode> {
         });
     }
     for snapshot in lbr::name(session, &snapshots, format.output.as_deref(), &note)? {
-        branches::print(&snapshot, format.json)?;
+        branches::print(&snapshot, format.json, format.own_frames)?;
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn show_file(file: &std::path::Path, search: &SearchArgs, json: bool) -> Result<ExitCode> {
+fn show_file(file: &std::path::Path, search: &SearchArgs, format: &FormatArgs) -> Result<ExitCode> {
     let trace = Trace::open_with(file, &search.input()?)?;
-    lbr::in_order_of_time(&trace).try_for_each(|snapshot| branches::print(&snapshot, json))?;
+    lbr::in_order_of_time(&trace)
+        .try_for_each(|snapshot| branches::print(&snapshot, format.json, format.own_frames))?;
     trace.warnings().into_iter().for_each(note);
     ensure!(
         trace.has_samples(),
@@ -251,7 +257,15 @@ pub fn run(command: Command) -> Result<ExitCode> {
                 "LBR is disabled, and its records and snapshots are gone",
             )
         }
-        Command::Filter { session, filter } => {
+        Command::Filter {
+            words,
+            session,
+            filter,
+        } => {
+            if let Err(advice) = refuse_words(&words) {
+                crate::terminal::message("error", advice);
+                return Ok(2.into());
+            }
             let session = session.open(LBR)?;
             let stored = session.lbr_filter(filter.filter(false)?)?;
             session.persist()?;
@@ -288,7 +302,7 @@ pub fn run(command: Command) -> Result<ExitCode> {
             show,
             search,
             ..
-        } => return show_file(&file, &search, show.format.json),
+        } => return show_file(&file, &search, &show.format),
         Command::Dump {
             file: None,
             saved,

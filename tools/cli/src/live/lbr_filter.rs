@@ -109,6 +109,26 @@ impl FilterArgs {
     }
 }
 
+/// Answers HyperTrace's `lbr filter kernel jcc`, whose words name what is left out.
+pub fn refuse_words(words: &[String]) -> Result<()> {
+    let (stack, classes): (Vec<_>, Vec<_>) = words
+        .iter()
+        .map(|word| word.to_lowercase())
+        .partition(|word| word == "call_stack");
+    let hide = (!classes.is_empty()).then(|| format!(" --hide {}", classes.join(",")));
+    ensure!(
+        words.is_empty(),
+        "classes of branch go after --hide or --only; to leave these out, as HyperTrace does, use: hypertrace lbr filter{}{}",
+        hide.unwrap_or_default(),
+        if stack.is_empty() {
+            ""
+        } else {
+            " --call-stack"
+        }
+    );
+    Ok(())
+}
+
 /// A filter in the words of the options.
 pub fn describe(filter: LbrFilter) -> String {
     let is_hidden = |class: &&Class| filter.contains(Class::hiding(&[**class]));

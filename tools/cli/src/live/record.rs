@@ -2,6 +2,7 @@
 
 //! `hypertrace record`: traces a target with Intel PT.
 
+use std::ops::RangeInclusive;
 use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::Duration;
@@ -71,9 +72,41 @@ pub struct Args {
     /// Trigger only as a call returns that took this long, such as 200us
     #[arg(long, value_name = "TIME", value_parser = parse::duration, requires = "trigger", help_heading = "Filters and triggers")]
     slower_than: Option<Duration>,
+    /// Trigger only as a call returns this: error (-4095 to -1), null, a number, or FIRST..LAST
+    #[arg(long, value_name = "RESULT", value_parser = results, allow_hyphen_values = true, requires = "trigger", help_heading = "Filters and triggers")]
+    returning: Option<RangeInclusive<i64>>,
+    /// Note which coroutine runs. This function's first two arguments are the one left and the next
+    #[arg(long, value_name = "FUNCTION", help_heading = "Coroutines")]
+    switch: Option<Place>,
+    /// Do not note which goroutine runs, which costs a debug exception at each switch
+    #[arg(long, help_heading = "Coroutines")]
+    no_goroutines: bool,
     /// Re-arm the trigger until there are this many snapshots [default: 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..), requires = "trigger", help_heading = "Filters and triggers")]
     snapshots: Option<u32>,
+}
+
+fn results(text: &str) -> Result<RangeInclusive<i64>, String> {
+    let number = |text: &str| match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16)
+            .ok()
+            .map(|value| value as i64),
+        None => text.parse().ok(),
+    };
+    let text = text.trim().to_lowercase();
+    let range = match &*text {
+        "error" => Some(-4095..=-1),
+        "null" => Some(0..=0),
+        text => {
+            let (first, last) = text.split_once("..").unwrap_or((text, text));
+            number(first)
+                .zip(number(last))
+                .map(|(first, last)| first..=last)
+        }
+    };
+    range
+        .filter(|range| !range.is_empty())
+        .ok_or("expected error, null, a number such as -2, or FIRST..LAST".into())
 }
 
 fn each<T: Copy>(places: Vec<Place>, purpose: T) -> impl Iterator<Item = (Place, T)> {
@@ -98,6 +131,8 @@ pub fn run(args: Args) -> Result<ExitCode> {
         .chain(switches)
         .collect();
     options.slower_than = args.slower_than.unwrap_or_default();
+    (options.returning, options.switch) = (args.returning, args.switch);
+    options.goroutines = !args.no_goroutines;
     options.snapshots = args.snapshots.unwrap_or(1);
 
     let summary = hypertrace_record::record(&options, &note);
@@ -185,5 +220,26 @@ fn warn_of_losses(summary: &Summary) {
         terminal::warn(format!(
             "the kernel dropped {lost} of mappings, context switches or hits, so parts may not decode"
         ));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn results_are_read_as_people_write_them() {
+        let read = ["Error", "NULL", "-2", "0xFF", "-5..3", "3..1", "x"]
+            .map(|text| super::results(text).ok());
+        assert_eq!(
+            read,
+            [
+                Some(-4095..=-1),
+                Some(0..=0),
+                Some(-2..=-2),
+                Some(255..=255),
+                Some(-5..=3),
+                None,
+                None
+            ]
+        );
     }
 }

@@ -4,10 +4,12 @@
 
 use std::io::{self, Write};
 
-use hypertrace_trace::Function;
+use hypertrace_record::signal_name;
+use hypertrace_trace::{Function, Signal};
 use serde_json::{Value, json};
 
 use super::profile::{FunctionProfile, Profile};
+use super::relatives::Relation;
 use crate::reading::Reading;
 
 pub fn write(out: &mut impl Write, report: &Value) -> io::Result<()> {
@@ -22,7 +24,8 @@ pub fn function(function: &Function, mut figures: Value) -> Value {
         "symbol": function.symbol(),
         "module": function.module().name(),
         "path": function.module().path().to_string_lossy(),
-        "offset": format!("{:#x}", function.offset()),
+        "offset": (!function.is_inlined()).then(|| format!("{:#x}", function.offset())),
+        "inlined": function.is_inlined(),
     });
     if let (Some(fields), Some(figures)) = (fields.as_object_mut(), figures.as_object_mut()) {
         fields.append(figures);
@@ -34,12 +37,13 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
     let time = |ns: u64| reading.start.map(|_| ns);
     let functions = functions.iter().map(|profile| {
         let slowest = profile.slowest.map(|call| {
+            let cost = call.cost();
             json!({
-                "tid": call.tid,
-                "start_ns": reading.since_start(call.start),
-                "on_cpu_ns": call.cost.on_cpu,
-                "descheduled_ns": call.cost.descheduled,
-                "held_ns": call.cost.held,
+                "tid": call.thread.tid,
+                "start_ns": reading.since_start(Some(call.start)),
+                "on_cpu_ns": cost.on_cpu,
+                "descheduled_ns": cost.descheduled,
+                "held_ns": cost.held,
             })
         });
         let figures = json!({
@@ -57,15 +61,15 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
         });
         function(profile.function, figures)
     });
-    let threads = profile.threads().map(|profile| {
+    let threads = profile.threads().map(|(thread, cost)| {
         json!({
-            "pid": profile.thread.pid,
-            "tid": profile.thread.tid,
-            "name": profile.thread.name,
-            "instructions": profile.cost.instructions,
-            "on_cpu_ns": time(profile.cost.on_cpu),
-            "descheduled_ns": time(profile.cost.descheduled),
-            "held_ns": time(profile.cost.held),
+            "pid": thread.pid,
+            "tid": thread.tid,
+            "name": thread.name,
+            "instructions": cost.instructions,
+            "on_cpu_ns": time(cost.on_cpu),
+            "descheduled_ns": time(cost.descheduled),
+            "held_ns": time(cost.held),
         })
     });
     let gaps = profile.gaps.iter().map(|((cause, module), totals)| {
@@ -78,7 +82,7 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
         })
     });
     let snapshots = reading.trace.snapshots().iter().map(|snapshot| {
-        json!({"number": snapshot.number, "time_ns": reading.since_start(snapshot.time), "tid": snapshot.tid, "duration_ns": snapshot.duration, "reason": snapshot.reason})
+        json!({"number": snapshot.number, "time_ns": reading.since_start(snapshot.time), "tid": snapshot.tid, "duration_ns": snapshot.duration, "reason": snapshot.reason, "result": snapshot.result})
     });
     let cost = profile.cost();
     json!({
@@ -91,9 +95,47 @@ pub fn report(reading: &Reading, profile: &Profile, functions: &[&FunctionProfil
         "gaps": profile.gap_count(),
         "gap_causes": Value::from_iter(gaps),
         "snapshots": Value::from_iter(snapshots),
+        "signals": Value::from_iter(reading.signals().map(|it| signal(reading, it))),
         "missed_hits": reading.trace.missed().iter().fold(0u64, |sum, missed| sum.saturating_add(missed.count)),
         "trace_bytes": reading.trace.size(),
         "start_time_ns": reading.start,
         "warnings": reading.trace.warnings(),
     })
+}
+
+pub fn signal(reading: &Reading, signal: &Signal) -> Value {
+    let thread = &reading.trace.threads()[signal.thread];
+    json!({
+        "signal": signal_name(signal.number),
+        "code": signal.code,
+        "fatal": signal.is_fatal,
+        "pid": thread.pid,
+        "tid": thread.tid,
+        "time_ns": reading.since_start(Some(signal.time)),
+        "ip": signal.ip.map(|ip| format!("{ip:#x}")),
+        "address": (signal.code > 0).then(|| format!("{:#x}", signal.address)),
+    })
+}
+
+pub fn relatives(reading: &Reading, relation: Relation, rows: &[&FunctionProfile]) -> Value {
+    let time = |ns: u64| reading.start.map(|_| ns);
+    let rows = rows.iter().map(|row| {
+        let figures = json!({
+            "calls": row.calls,
+            "total_instructions": row.total.instructions,
+            "total_ns": time(row.total.on_cpu),
+            "descheduled_ns": time(row.total.descheduled),
+            "held_ns": time(row.total.held),
+            "median_ns": row.percentile(50),
+            "p99_ns": row.percentile(99),
+            "slowest_ns": row.slowest.map(|call| call.duration),
+        });
+        function(row.function, figures)
+    });
+    let key = if relation == Relation::Callers {
+        "callers"
+    } else {
+        "callees"
+    };
+    json!({key: Value::from_iter(rows), "warnings": reading.trace.warnings()})
 }

@@ -2,9 +2,11 @@
 
 //! `hypertrace report`: calls, instructions and time for each function.
 
+mod cost;
 mod durations;
-mod json;
+pub mod json;
 mod profile;
+mod relatives;
 mod samples;
 mod table;
 
@@ -17,8 +19,9 @@ use anyhow::Result;
 use clap::ValueEnum;
 use hypertrace_trace::Function;
 
-use crate::reading;
+use crate::reading::{self, Needs};
 use profile::{FunctionProfile, Profile};
+use relatives::Relation;
 
 /// How many functions a terminal gets, unless more are asked for.
 const SCREENFUL: usize = 40;
@@ -45,13 +48,24 @@ pub struct Args {
     /// Show only the first N functions, or all for 0 [default: 40 in a terminal's table, else all]
     #[arg(long, value_name = "N")]
     top: Option<usize>,
+    /// Show who calls this function, and what those calls cost
+    #[arg(long, value_name = "NAME")]
+    callers: Option<String>,
+    /// Show what this function calls, and what those calls cost
+    #[arg(long, value_name = "NAME", conflicts_with = "callers")]
+    callees: Option<String>,
     #[command(flatten)]
     reading: reading::Args,
 }
 
 /// Tells functions apart, in an order that is the same in every run.
-fn identity(function: &Function) -> (&str, &Path, u64) {
-    (function.name(), function.module().path(), function.offset())
+fn identity(function: &Function) -> (&str, &Path, u64, bool) {
+    (
+        function.name(),
+        function.module().path(),
+        function.offset(),
+        function.is_inlined(),
+    )
 }
 
 fn rank(profile: &FunctionProfile, order: Order) -> Reverse<[u64; 3]> {
@@ -76,7 +90,7 @@ fn rank(profile: &FunctionProfile, order: Order) -> Reverse<[u64; 3]> {
     })
 }
 
-pub fn run(args: Args) -> Result<ExitCode> {
+pub fn run(mut args: Args) -> Result<ExitCode> {
     let reading = args.reading.open()?;
     let limit = match args.top {
         None if !args.json && io::stdout().is_terminal() => SCREENFUL,
@@ -84,14 +98,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Some(top) => top,
     };
     let mut out = BufWriter::new(io::stdout().lock());
-    if reading.trace.size() == 0 {
+    let callers = args.callers.as_ref().map(|name| (name, Relation::Callers));
+    if let Some((name, relation)) =
+        callers.or(args.callees.as_ref().map(|name| (name, Relation::Callees)))
+    {
+        let mut rows = relatives::find(&reading, name, relation)?;
+        let order = if let Order::Own = args.sort {
+            Order::Total
+        } else {
+            args.sort
+        };
+        rows.sort_by_key(|row| (rank(row, order), identity(row.function)));
+        let shown = Vec::from_iter(rows.iter().take(limit));
+        match args.json {
+            true => json::write(&mut out, &json::relatives(&reading, relation, &shown))?,
+            false => table::write_relatives(&mut out, &reading, relation, &shown, rows.len())?,
+        }
+    } else if reading.trace.size() == 0 {
         samples::write(&mut out, &reading, &args, limit)?;
     } else {
-        let mut profile = Profile::default();
-        reading.walk(false, |context, event| {
-            profile.add(context, event);
-            Ok(())
-        })?;
+        let shares = reading.fold(Needs::CALLS, Profile::default, Ok)?;
+        let profile = shares.into_iter().fold(Profile::default(), Profile::merge);
         let mut functions = profile.functions();
         functions.sort_by_key(|profile| (rank(profile, args.sort), identity(profile.function)));
         functions.truncate(limit);

@@ -2,45 +2,47 @@
 
 //! Adds a walk's events up, by function and by thread.
 
+use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use hypertrace_trace::{Cause, Context, Entry, Event, Function, State, Thread};
+use hypertrace_trace::{Cause, Context, Entry, Event, Fold, Function, State, Thread};
 
+use super::cost::{Cost, Meter};
 use super::durations::Durations;
-
-/// Instructions, and nanoseconds in each state.
-#[derive(Clone, Copy, Default)]
-pub struct Cost {
-    pub instructions: u64,
-    pub on_cpu: u64,
-    pub descheduled: u64,
-    pub held: u64,
-}
-
-impl Cost {
-    #[inline]
-    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
-        Self {
-            instructions: combine(self.instructions, other.instructions),
-            on_cpu: combine(self.on_cpu, other.on_cpu),
-            descheduled: combine(self.descheduled, other.descheduled),
-            held: combine(self.held, other.held),
-        }
-    }
-
-    #[inline]
-    pub fn plus(self, other: Self) -> Self {
-        self.zip(other, u64::saturating_add)
-    }
-}
+use crate::labels::ByIndex;
 
 /// One call that returned.
 #[derive(Clone, Copy)]
-pub struct Call {
+pub struct Call<'t> {
     pub duration: u64,
-    pub start: Option<u64>,
-    pub tid: Option<u32>,
-    pub cost: Cost,
+    pub start: u64,
+    pub on_cpu: u64,
+    /// The thread on which it ended.
+    pub thread: &'t Thread,
+}
+
+impl Call<'_> {
+    /// Of equally slow calls the first counts, whichever visitor has seen it.
+    fn rank(&self) -> impl Ord + use<> {
+        (
+            self.duration,
+            Reverse((self.start, self.thread.index(), self.on_cpu)),
+        )
+    }
+
+    pub fn cost(&self) -> Cost {
+        let away = self.duration.saturating_sub(self.on_cpu);
+        let held = self
+            .thread
+            .absence(self.start..self.start + self.duration, State::Held)
+            .min(away);
+        Cost {
+            instructions: 0,
+            on_cpu: self.on_cpu,
+            descheduled: away - held,
+            held,
+        }
+    }
 }
 
 pub struct FunctionProfile<'t> {
@@ -49,11 +51,22 @@ pub struct FunctionProfile<'t> {
     pub own: Cost,
     /// With all that it calls. Recursion counts once.
     pub total: Cost,
-    pub slowest: Option<Call>,
+    pub slowest: Option<Call<'t>>,
     durations: Durations,
 }
 
-impl FunctionProfile<'_> {
+impl<'t> FunctionProfile<'t> {
+    pub fn new(function: &'t Function) -> Self {
+        Self {
+            function,
+            calls: 0,
+            own: Cost::default(),
+            total: Cost::default(),
+            slowest: None,
+            durations: Durations::default(),
+        }
+    }
+
     /// The duration that `percent` of the timed calls do not exceed.
     pub fn percentile(&self, percent: usize) -> Option<u64> {
         Some(
@@ -63,25 +76,45 @@ impl FunctionProfile<'_> {
         )
     }
 
-    #[inline]
-    fn add_call(&mut self, call: Call) {
-        self.durations.add(call.duration);
+    #[inline(never)]
+    fn consider(&mut self, call: Call<'t>) {
         if self
             .slowest
-            .is_none_or(|slowest| call.duration > slowest.duration)
+            .is_none_or(|slowest| call.rank() > slowest.rank())
         {
             self.slowest = Some(call);
         }
     }
-}
 
-pub struct ThreadProfile<'t> {
-    pub thread: &'t Thread,
-    pub cost: Cost,
-    /// For each frame, the thread's cost at its start, and whether it is its function's outermost.
-    frames: Vec<(Cost, bool)>,
-    /// A bit for each function that is on the stack.
-    active: Vec<u64>,
+    #[inline(always)]
+    pub fn add_duration(&mut self, context: &Context<'_, 't>, duration: u64) {
+        self.durations.add(duration);
+        let start = context.time.unwrap_or(0).saturating_sub(duration);
+        if self
+            .slowest
+            .is_none_or(|it| it.duration < duration || it.duration == duration && start <= it.start)
+        {
+            self.consider(Call {
+                duration,
+                start,
+                on_cpu: context.on_cpu(),
+                thread: context.thread,
+            });
+        }
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        (self.calls, self.own, self.total) = (
+            self.calls + other.calls,
+            self.own.plus(other.own),
+            self.total.plus(other.total),
+        );
+        other
+            .slowest
+            .into_iter()
+            .for_each(|call| self.consider(call));
+        self.durations.merge(other.durations);
+    }
 }
 
 #[derive(Default)]
@@ -91,105 +124,105 @@ pub struct GapTotals {
     pub duration: u64,
 }
 
+impl GapTotals {
+    fn add(&mut self, count: u64, bytes: u64, duration: u64) {
+        self.count += count;
+        self.bytes = self.bytes.saturating_add(bytes);
+        self.duration = self.duration.saturating_add(duration);
+    }
+}
+
 #[derive(Default)]
 pub struct Profile<'t> {
-    functions: Vec<Option<FunctionProfile<'t>>>,
-    threads: Vec<Option<ThreadProfile<'t>>>,
-
+    functions: ByIndex<FunctionProfile<'t>>,
+    threads: ByIndex<(&'t Thread, Meter)>,
     /// By cause, and by module where that is known.
     pub gaps: BTreeMap<(Cause, Option<&'t str>), GapTotals>,
 }
 
-#[inline]
-fn slot<T: Default>(slots: &mut Vec<T>, index: usize) -> &mut T {
-    if slots.len() <= index {
-        slots.resize_with(index + 1, T::default);
-    }
-    &mut slots[index]
-}
+impl<'t> Fold<'t> for Profile<'t> {
+    type Part = ();
 
-impl<'t> Profile<'t> {
-    #[inline]
-    pub fn add(&mut self, context: &Context<'_, 't>, event: &Event) {
+    #[inline(always)]
+    fn event(&mut self, context: &Context<'_, 't>, event: &Event<'t>) {
         if let Event::Gap(gap) = event {
             let module = gap
                 .address
                 .map(|address| context.locate(address).module.name());
             let totals = self.gaps.entry((gap.cause, module)).or_default();
-            totals.count += 1;
-            totals.bytes = totals.bytes.saturating_add(gap.bytes.unwrap_or(0));
-            totals.duration = totals.duration.saturating_add(gap.duration.unwrap_or(0));
+            totals.add(1, gap.bytes.unwrap_or(0), gap.duration.unwrap_or(0));
         }
         let Some(function) = context.stack.last().map(|frame| frame.function) else {
             return;
         };
-        let (word, bit) = (function.index() / 64, 1 << (function.index() % 64));
-        let thread =
-            slot(&mut self.threads, context.thread.index()).get_or_insert_with(|| ThreadProfile {
-                thread: context.thread,
-                cost: Cost::default(),
-                frames: Vec::new(),
-                active: Vec::new(),
-            });
-        let profile =
-            slot(&mut self.functions, function.index()).get_or_insert_with(|| FunctionProfile {
-                function,
-                calls: 0,
-                own: Cost::default(),
-                total: Cost::default(),
-                slowest: None,
-                durations: Durations::default(),
-            });
-        let mut spend = |amount: u64, field: fn(&mut Cost) -> &mut u64| {
-            for total in [field(&mut thread.cost), field(&mut profile.own)] {
-                *total = total.saturating_add(amount);
-            }
-        };
+        let (_, meter) = self.threads.get(context.thread.index(), || {
+            (context.thread, Meter::default())
+        });
+        let profile = self
+            .functions
+            .get(function.index(), || FunctionProfile::new(function));
         match *event {
-            Event::Run(run) => spend(run.instructions.into(), |cost| &mut cost.instructions),
-            Event::Elapsed(ns, State::OnCpu) => spend(ns, |cost| &mut cost.on_cpu),
-            Event::Elapsed(ns, State::Descheduled) => spend(ns, |cost| &mut cost.descheduled),
-            Event::Elapsed(ns, State::Held) => spend(ns, |cost| &mut cost.held),
             Event::Enter(entry) => {
                 profile.calls += u64::from(entry != Entry::Ongoing);
-                let active = slot(&mut thread.active, word);
-                thread.frames.push((thread.cost, *active & bit == 0));
-                *active |= bit;
+                meter.enter(Some(function.index()));
             }
             Event::Leave { duration } => {
-                let (before, outermost) = thread.frames.pop().unwrap_or_default();
-                let cost = thread.cost.zip(before, u64::saturating_sub);
-                if outermost {
-                    thread.active[word] &= !bit;
+                if let Some(cost) = meter.leave() {
                     profile.total = profile.total.plus(cost);
                 }
                 if let Some(duration) = duration {
-                    let start = context.time.map(|end| end - duration);
-                    profile.add_call(Call {
-                        duration,
-                        start,
-                        tid: context.thread.tid,
-                        cost,
-                    });
+                    profile.add_duration(context, duration);
                 }
             }
-            _ => {}
+            _ => {
+                meter.cost.add(event);
+                profile.own.add(event);
+            }
         }
+    }
+
+    fn part(&mut self) {}
+}
+
+impl<'t> Profile<'t> {
+    pub fn merge(mut self, other: Self) -> Self {
+        self.functions
+            .merge(other.functions, FunctionProfile::merge);
+        self.threads.merge(other.threads, |(_, own), (_, other)| {
+            own.cost = own.cost.plus(other.cost)
+        });
+        for (
+            key,
+            GapTotals {
+                count,
+                bytes,
+                duration,
+            },
+        ) in other.gaps
+        {
+            self.gaps
+                .entry(key)
+                .or_default()
+                .add(count, bytes, duration);
+        }
+        self
     }
 
     /// The functions, in no particular order.
     pub fn functions(&self) -> Vec<&FunctionProfile<'t>> {
-        self.functions.iter().flatten().collect()
+        self.functions.values().collect()
     }
 
     /// The threads that ran.
-    pub fn threads(&self) -> impl Iterator<Item = &ThreadProfile<'t>> {
-        self.threads.iter().flatten()
+    pub fn threads(&self) -> impl Iterator<Item = (&'t Thread, Cost)> {
+        self.threads
+            .values()
+            .map(|(thread, meter)| (*thread, meter.cost))
     }
 
     pub fn cost(&self) -> Cost {
         self.threads()
-            .fold(Cost::default(), |sum, thread| sum.plus(thread.cost))
+            .fold(Cost::default(), |sum, (_, cost)| sum.plus(cost))
     }
 
     pub fn gap_count(&self) -> u64 {

@@ -24,7 +24,7 @@ struct Row<'t> {
 pub fn write(out: &mut impl Write, reading: &Reading, args: &Args, limit: usize) -> Result<()> {
     let trace = &reading.trace;
     let (mut rows, mut samples, mut branches, mut unnamed) = (HashMap::default(), 0u64, 0u64, 0u64);
-    for sample in reading.samples(args.reading.last)? {
+    for sample in reading.samples(args.reading.choice.last)? {
         samples += 1;
         for branch in &sample.branches {
             branches += 1;
@@ -73,7 +73,7 @@ pub fn write(out: &mut impl Write, reading: &Reading, args: &Args, limit: usize)
         ("branches", &|row| Some(row.branches.to_string())),
         ("calls", &|row| Some(row.calls.to_string())),
         ("mispredicted", &|row| Some(row.mispredicted.to_string())),
-        ("function", &|row| table::label(row.function)),
+        ("function", &|row| Some(table::label(row.function))),
     ];
     table::write_columns(out, &columns, shown)?;
     table::write_omitted(out, shown.len(), rows.len())?;

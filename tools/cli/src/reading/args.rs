@@ -2,27 +2,21 @@
 
 //! The options of every command that reads a trace: what to open, and which part of it.
 
-use std::collections::BTreeSet;
-use std::io::{self, IsTerminal};
+use std::fs::File;
 use std::num::NonZeroUsize;
 use std::ops::Range;
-use std::path::PathBuf;
-use std::time::Duration;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use clap::ValueEnum;
 use hypertrace_perfdata::read;
-use hypertrace_trace::{
-    Context, Cpu, Engine, Error, Event, Function, Image, Input, Last, Options, Sample, Selection,
-    Snapshot, Thread, Trace, nearest_names,
-};
-use indicatif::{ProgressBar, ProgressDrawTarget, ProgressStyle};
+use hypertrace_trace::{Cpu, Engine, Error, Image, Input, Last, Options, Selection, Thread, Trace};
 
+use super::Reading;
 use crate::parse::{self, CpuList};
 use crate::terminal;
 
-/// Work that is done sooner shows no progress bar.
-const PATIENCE: Duration = Duration::from_millis(400);
+const DEFAULT_FILE: &str = "hypertrace.data";
 
 #[derive(Clone)]
 enum CpuChoice {
@@ -63,11 +57,19 @@ impl SearchArgs {
 }
 
 #[derive(clap::Args)]
+#[group(skip)]
 pub struct Args {
     /// A recording by hypertrace or perf, or - for the standard input
-    #[arg(default_value = "hypertrace.data")]
-    pub file: PathBuf,
+    #[arg(default_value = DEFAULT_FILE)]
+    file: PathBuf,
+    #[command(flatten)]
+    pub choice: Choice,
+}
 
+/// All but the file.
+#[derive(clap::Args)]
+#[group(skip)]
+pub struct Choice {
     /// Only these threads, by id or name
     #[arg(
         short,
@@ -111,9 +113,18 @@ pub struct Args {
     image: Vec<Image>,
     #[command(flatten)]
     search: SearchArgs,
-    /// Decode on this many threads, at most 8 [default: one for each CPU]
-    #[arg(short, long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=8))]
-    jobs: Option<u8>,
+    /// Give inlined functions frames of their own [default: in pictures and explanations]
+    #[arg(long, overrides_with = "no_inline", help_heading = "Code")]
+    inline: bool,
+    /// Count inlined functions as their callers
+    #[arg(long, help_heading = "Code")]
+    no_inline: bool,
+    /// Keep the frames of hypertrace_rs and its probes in snapshots and LBR listings
+    #[arg(long, help_heading = "Selection")]
+    pub own_frames: bool,
+    /// Decode on this many threads [default: one for each CPU]
+    #[arg(short, long, value_name = "N")]
+    jobs: Option<NonZeroUsize>,
     /// What follows the flow; libipt is slower, and gives a second opinion
     #[arg(long, value_enum, default_value = "cached", ignore_case = true)]
     engine: EngineChoice,
@@ -160,33 +171,38 @@ fn memory_image(text: &str) -> Result<Image, String> {
     Ok(Image::Memory(path.into(), parse::address(address)?))
 }
 
-/// `snapshot 2: REASON`, safe for a terminal.
-pub fn describe(snapshot: &Snapshot) -> String {
-    let separator = if snapshot.reason.is_empty() { "" } else { ": " };
-    let took = snapshot
-        .duration
-        .map(|ns| format!(", after a call of {}", terminal::duration(ns)));
-    format!(
-        "snapshot {}{separator}{}{}",
-        snapshot.number,
-        terminal::escape(&snapshot.reason),
-        took.unwrap_or_default()
-    )
-}
-
-/// An open trace, and the part of it that is wanted.
-pub struct Reading {
-    pub trace: Trace,
-    pub selection: Selection,
-    /// Whether `walk` may draw a progress bar, if the standard error is a terminal.
-    pub show_progress: bool,
-    /// The time that output counts from, if the trace has time.
-    pub start: Option<u64>,
-    options: Options<'static>,
+fn is_recording(path: &Path) -> bool {
+    let mut magic = [0; 8];
+    let read =
+        File::open(path).and_then(|mut file| std::io::Read::read_exact(&mut file, &mut magic));
+    path == Path::new("-")
+        || path.is_dir() && path.join("data").exists()
+        || read.is_ok() && magic == *b"PERFILE2"
 }
 
 impl Args {
-    fn open_trace(&self) -> Result<Trace> {
+    /// Opens the trace, and checks the selection against it.
+    pub fn open(&mut self) -> Result<Reading> {
+        // In `--slowest FILE`, the option has taken the file for its function.
+        if let Some(name) = self
+            .choice
+            .slowest
+            .as_mut()
+            .filter(|_| self.file == Path::new(DEFAULT_FILE))
+            && let Some(file) = name.take_if(|name| is_recording(name.as_ref()))
+        {
+            self.file = file.into();
+        }
+        self.choice.open(self.file())
+    }
+
+    pub fn file(&self) -> &Path {
+        &self.file
+    }
+}
+
+impl Choice {
+    fn open_trace(&self, file: &Path) -> Result<Trace> {
         let mut input = self.search.input()?;
         input.raw = self.raw;
         input.images = [&self.elf[..], &self.image].concat();
@@ -195,7 +211,7 @@ impl Args {
                 input.cpu = Some(*model);
             }
         }
-        match Trace::open_with(&self.file, &input) {
+        match Trace::open_with(file, &input) {
             Err(Error::Format(path, read::Error::NotPerfData)) => {
                 bail!(
                     "{} is not a perf.data file; for a bare Intel PT stream, add --raw",
@@ -279,26 +295,27 @@ impl Args {
         if let Some(wanted) = selection.snapshot.filter(|&wanted| wanted > snapshots) {
             bail!("there is no snapshot {wanted}: the trace has {snapshots}");
         }
+        // A crash log and a snapshot by signal have no way into a trigger to leave out.
+        let is_triggered =
+            |it: &hypertrace_trace::Snapshot| it.tid.is_some() && !super::is_kernel_crash(it);
+        selection.without_tracer =
+            !self.own_frames && trace.has_kernel() && trace.snapshots().iter().any(is_triggered);
         Ok(selection)
     }
 
-    /// Opens the trace, and checks the selection against it.
-    pub fn open(&self) -> Result<Reading> {
-        let trace = self.open_trace()?;
+    pub fn open(&self, file: &Path) -> Result<Reading> {
+        let trace = self.open_trace(file)?;
         if trace.size() == 0 && !trace.has_samples() {
             trace.warnings().iter().for_each(terminal::warn);
             bail!(
                 "{} holds no Intel PT data and no LBR samples",
-                self.file.display()
+                file.display()
             );
         }
         let start = trace.start_time();
         let selection = self.selection(&trace, start)?;
         let mut options = Options::default();
-        options.threads = self
-            .jobs
-            .and_then(|jobs| NonZeroUsize::new(jobs.into()))
-            .unwrap_or(options.threads);
+        options.threads = self.jobs.unwrap_or(options.threads);
         options.engine = match self.engine {
             EngineChoice::Cached => Engine::Cached,
             EngineChoice::Libipt => Engine::Libipt,
@@ -308,130 +325,8 @@ impl Args {
             selection,
             show_progress: true,
             start,
+            inline: (self.inline || self.no_inline).then_some(self.inline),
             options,
         })
-    }
-}
-
-impl Reading {
-    /// Nanoseconds since the start of the trace.
-    #[inline]
-    pub fn since_start(&self, time: Option<u64>) -> Option<u64> {
-        Some(time?.saturating_sub(self.start?))
-    }
-
-    /// Walks the selection, with the address of every block if `blocks` is set. Fails if the
-    /// function that it names never ran.
-    pub fn walk<'t>(
-        &'t self,
-        blocks: bool,
-        mut visit: impl FnMut(&Context<'_, 't>, &Event<'t>) -> io::Result<()>,
-    ) -> Result<()> {
-        ensure!(
-            self.trace.size() > 0,
-            "the file has only LBR samples; this needs an Intel PT trace"
-        );
-        let style =
-            ProgressStyle::with_template("decoding {wide_bar} {bytes}/{total_bytes}, {eta} left")?;
-        let bar = ProgressBar::hidden().with_style(style);
-        bar.set_length(self.trace.size() * self.selection.passes());
-        let advance = |bytes| {
-            if bar.is_hidden() && bar.elapsed() > PATIENCE {
-                bar.set_draw_target(ProgressDrawTarget::stderr());
-            }
-            bar.inc(bytes);
-        };
-        let mut options: Options = self.options;
-        options.blocks = blocks;
-        if self.show_progress && io::stderr().is_terminal() {
-            options.progress = Some(&advance);
-        }
-
-        let mut found = false;
-        let walked = self
-            .trace
-            .walk(&self.selection, &options, |context, event| {
-                found |= !context.stack.is_empty();
-                visit(context, event)
-            });
-        bar.finish_and_clear();
-        walked?;
-        if !found
-            && self
-                .selection
-                .last
-                .is_none_or(|last| !matches!(last, Last::Calls(0) | Last::Instructions(0)))
-        {
-            let complete = if self.selection.slowest {
-                "complete "
-            } else {
-                ""
-            };
-            if let Some(name) = &self.selection.function {
-                self.warn();
-                let names = self
-                    .trace
-                    .functions()
-                    .map(|function| function.name().to_owned());
-                let similar = Vec::from_iter(
-                    nearest_names(name, names)
-                        .into_iter()
-                        .filter(|it| it != name),
-                );
-                let advice = match &similar[..] {
-                    [] => "`hypertrace report` lists the functions that ran".into(),
-                    similar => format!("did you mean {}?", similar.join(" or ")),
-                };
-                bail!("the selection has no {complete}call of {name}; {advice}");
-            }
-            terminal::warn("no instruction could be decoded in the selection");
-        }
-        self.warn_of_namesakes();
-        Ok(())
-    }
-
-    fn warn_of_namesakes(&self) {
-        const MOST_LISTED: usize = 8;
-        let Some(name) = &self.selection.function else {
-            return;
-        };
-        let called = self
-            .trace
-            .functions()
-            .filter(|function| function.is_called(name));
-        let label = |it: &Function| {
-            format!(
-                "{} (sub_{:x}@{})",
-                it.signature(),
-                it.offset(),
-                it.module().name()
-            )
-        };
-        let labels = BTreeSet::from_iter(called.map(label));
-        if let count @ 2.. = labels.len() {
-            let listed = Vec::from_iter(labels.into_iter().take(MOST_LISTED)).join("; ");
-            let more = if count > MOST_LISTED { "; ..." } else { "" };
-            terminal::warn(format!(
-                "{name} is {count} functions, and all are selected: {listed}{more}"
-            ));
-        }
-    }
-
-    /// The LBR samples of the selection, or the `last` of them.
-    pub fn samples(&self, last: Option<u64>) -> Result<impl Iterator<Item = Sample<'_>>> {
-        ensure!(
-            !self.selection.slowest,
-            "LBR samples do not tell how long a call took"
-        );
-        let all = || self.trace.samples(&self.selection);
-        let skipped = last.map_or(0, |last| all().count().saturating_sub(last as usize));
-        Ok(all().skip(skipped))
-    }
-
-    /// Tells of damage to the file and of missing binaries. Call it after decoding.
-    pub fn warn(&self) {
-        for warning in self.trace.warnings() {
-            terminal::warn(terminal::escape(&warning));
-        }
     }
 }
