@@ -46,7 +46,7 @@ fn an_old_processor_logs_its_branches() {
         summary.contains("0 B of trace and 2 LBR snapshots"),
         "{summary}"
     );
-    let branches = scratch.host("hypertrace lbr dump crash.data");
+    let branches = scratch.host("hypertrace lbr dump --own-frames crash.data");
     // Without a call stack, an interrupt may have replaced the way to the panic.
     assert_eq!(branches.matches(" -> ").count(), 2 * 16, "{branches}");
 }
@@ -61,12 +61,14 @@ fn a_panic() {
         summary,
         "hypertrace: converted: panic on CPU 1: 8 KiB of trace and 2 LBR snapshots in crash.data\n"
     );
-    let stack = scratch
-        .host("hypertrace decode crash.data --cpu 1 --last 1 | awk '{ printf \"%s \", $3 }'");
-    assert!(
-        stack.contains("sysrq_handle_crash panic vpanic "),
-        "{stack}"
-    );
+    let story = scratch.host("hypertrace explain crash.data");
+    let stack = story
+        .lines()
+        .skip_while(|line| !line.starts_with("Stack"))
+        .skip(1)
+        .take(3);
+    let stack = Vec::from_iter(stack.filter_map(|line| line.split_whitespace().next()));
+    assert_eq!(stack, ["vpanic", "panic", "sysrq_handle_crash"], "{story}");
     assert!(
         scratch
             .host("hypertrace lbr dump crash.data")
@@ -98,6 +100,12 @@ fn an_oops_in_a_module() {
     );
     assert!(crash(&scratch, "skylake", &script).contains("oops on CPU 1"));
     assert_eq!(last_functions(&scratch).last().unwrap(), "client_oops");
+    let story = scratch.host("hypertrace explain crash.data");
+    let fault = story.lines().nth(1).unwrap();
+    assert!(
+        fault.starts_with("Faulting instruction") && fault.contains("client_oops"),
+        "{story}"
+    );
     scratch.host("hypertrace crash convert console.log --state saved --whole -o crash.data");
     let functions = last_functions(&scratch);
     let after = functions

@@ -15,11 +15,11 @@ pub static CAPTURED: Guest = Guest {
     name: "captured",
     build: r#"mkdir stock; cd stock
         for name in contained wrapped deleted overwritten memfd uncached; do
-            gcc -O2 -g -Wl,--build-id=uuid -o $name $SOURCES/counted.c
+            gcc -O2 -g -Wl,--build-id=uuid -o $name -fno-inline $SOURCES/counted.c
         done
         objcopy --only-keep-debug contained contained.debug; strip contained
         objcopy --add-gnu-debuglink=contained.debug contained
-        for name in inner other; do gcc -O2 -g -Dinner=$name -Wl,--build-id=none -o $name $SOURCES/counted.c; done
+        for name in inner other; do gcc -O2 -g -Dinner=$name -Wl,--build-id=none -o $name -fno-inline $SOURCES/counted.c; done
         gcc -O2 -shared -fPIC -DLEAF=leaf -o library.so $SOURCES/library.c
         cd ..; gcc -O2 -g -pthread -o fleeting $SOURCES/fleeting.c
         echo 'int time(int *); int main(void) { return !time(0); }' >narrow.c; gcc -m32 -O2 -o narrow narrow.c"#,

@@ -71,7 +71,7 @@ pub static FILES: Guest = Guest {
             "changing_kernel",
             r#"record changing --kernel-only -b 16M -- sh -c 'modprobe msr; dd if=/dev/cpu/0/msr of=/dev/null bs=8 skip=2 count=1
                 echo 1 >/proc/sys/kernel/sched_schedstats; sleep 0.1; echo 0 >/proc/sys/kernel/sched_schedstats; sleep 0.1'
-            ./work filtered 21 & ready; hypertrace record -o bpf.data --kernel-only -p $! & recording bpf.data; go; ready
+            ./work filtered 21 & ready; hypertrace record -o unseen.data --kernel-only -p $! & recording unseen.data; go; ready
             kill $!; wait $!; go; wait"#,
             |run| {
                 // Not modprobe: a module's initialisation is freed before it can be copied.
@@ -79,7 +79,7 @@ pub static FILES: Guest = Guest {
                     .is_exact(&[("msr_read", 1)]);
                 run.report("changing --thread sh")
                     .is_exact(&[("sysctl_schedstats", 2)]);
-                let report = run.report("bpf");
+                let report = run.report("unseen");
                 assert!(
                     report
                         .is_exact(&[("__x64_sys_getpgid", 21)])

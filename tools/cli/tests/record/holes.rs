@@ -27,7 +27,7 @@ pub static HOLES: Guest = Guest {
         ),
         Case(
             "wrapped_ring",
-            "record wrap --trigger mark -b 64K -- ./hopping wrap",
+            "record wrap --trigger mark -b 32K -- ./hopping wrap",
             |run| {
                 let report = run.report("wrap");
                 assert!(report.0["warnings"].to_string().contains("has wrapped"));

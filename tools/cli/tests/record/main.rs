@@ -3,7 +3,9 @@
 //! The commands that use the module, run in guests. Expected counts come from the arithmetic of
 //! `work.c`. A test is named `GUEST/CASE`, and a guest runs only the cases that are selected.
 
+mod answers;
 mod captured;
+mod coroutines;
 mod crowds;
 mod files;
 mod guest;
@@ -12,6 +14,8 @@ mod info;
 mod lbr;
 mod lifetimes;
 mod names;
+mod parallel;
+mod partners;
 mod places;
 mod released;
 mod run;
@@ -29,7 +33,9 @@ use guest::{Case, Guest};
 use run::Run;
 
 static GUESTS: &[&Guest] = &[
+    &answers::ANSWERS,
     &captured::CAPTURED,
+    &coroutines::COROUTINES,
     &crowds::TWO_CPUS,
     &crowds::FOUR_CPUS,
     &crowds::LINUX_6_18,
@@ -45,6 +51,11 @@ static GUESTS: &[&Guest] = &[
     &lifetimes::WITH_MTC,
     &lifetimes::WITHOUT_MTC,
     &names::NAMES,
+    &parallel::PARALLEL,
+    &partners::AFL,
+    &partners::GDB,
+    &partners::OPTIMISERS,
+    &partners::REAL,
     &places::FILTERS,
     &places::TRIGGERS,
     &sessions::SESSIONS,

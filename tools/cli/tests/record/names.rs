@@ -21,7 +21,7 @@ const TOOLCHAINS: [&str; 12] = [
 
 pub static NAMES: Guest = Guest {
     name: "names",
-    build: r#"mkdir bin; build() { name=$1; shift; "$@" -O2 -g -o bin/$name $SOURCES/counted.c; }
+    build: r#"mkdir bin; build() { name=$1; shift; "$@" -O2 -g -o bin/$name -fno-inline $SOURCES/counted.c; }
         for linker in bfd gold lld mold; do build $linker gcc -fuse-ld=$linker; done
         for linker in lld mold; do build ${linker}_now gcc -fuse-ld=$linker -Wl,-z,now; done
         build bfd_ibt gcc -fcf-protection -Wl,-z,ibtplt

@@ -64,6 +64,25 @@ impl Run<'_> {
         }
     }
 
+    /// The output of a command that must write JSON.
+    pub fn value(&self, command: &str) -> Value {
+        serde_json::from_str(&self.host(command)).unwrap()
+    }
+
+    /// Runs a command on the host, whose output must have `texts` in this order.
+    #[track_caller]
+    pub fn shows(&self, command: &str, texts: &[&str]) -> String {
+        let output = self.host(&format!("{{ {command}\n}} 2>&1"));
+        let mut rest = &*output;
+        for text in texts {
+            let Some((_, after)) = rest.split_once(text) else {
+                panic!("{command}: {text:?} is missing from:\n{output}")
+            };
+            rest = after;
+        }
+        output
+    }
+
     /// The JSON values in a file.
     pub fn json(&self, name: &str) -> Vec<Value> {
         let text = self.scratch.read(name);

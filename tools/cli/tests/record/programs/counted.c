@@ -2,25 +2,25 @@
 /* outer() runs 7 times, and in all calls inner() 77 times by a pointer and getppid() 7 times. */
 #include <unistd.h>
 
-static volatile int sink;
+static _Atomic int sink;
 
-__attribute__((noinline)) void inner(void)
+void inner(void)
 {
 	sink++;
 }
 
-static void (*volatile pointer)(void) = inner;
+static void (*_Atomic pointer)(void) = inner;
 
-__attribute__((noinline)) void outer(void)
+void outer(void)
 {
-	for (volatile int i = 0; i < 11; i++)
+	for (_Atomic int i = 0; i < 11; i++)
 		pointer();
 	sink += getppid();
 }
 
 int main(void)
 {
-	for (volatile int i = 0; i < 7; i++)
+	for (_Atomic int i = 0; i < 7; i++)
 		outer();
 	return 0;
 }

@@ -17,7 +17,7 @@
 #define RX	(PROT_READ | PROT_EXEC)
 #define RW	(PROT_READ | PROT_WRITE)
 
-static volatile int sink;
+static _Atomic int sink;
 
 __attribute__((noipa)) void one(void)
 {
@@ -82,10 +82,13 @@ static void compile(int protection, int pause)
 	for (int round = 0; round < 20; round++) {
 		if (protection == RW)
 			mprotect(code, PAGE, RW);
-		write_jump(code, round & 1 ? two : one);
+		/* No two versions are alike, so a recorder that misses some can tell. */
+		code[0] = 0xb0;	/* mov al, round */
+		code[1] = round;
+		write_jump(code + 2, round & 1 ? two : one);
 		if (protection == RW)
 			mprotect(code, PAGE, RX);
-		fprintf(map, "%lx 5 %s\n", (long)code, round & 1 ? "to_two" : "to_one");
+		fprintf(map, "%lx 7 %s\n", (long)code, round & 1 ? "to_two" : "to_one");
 		fflush(map);
 		for (int i = 0; i < 5; i++)
 			((void (*)(void))code)();

@@ -9,7 +9,7 @@
 #include <string.h>
 #include <unistd.h>
 
-static volatile long sink;
+static _Atomic long sink;
 static pthread_barrier_t barrier;
 
 __attribute__((noipa)) void leaf(void)
@@ -22,7 +22,7 @@ __attribute__((noipa)) void mark(void)
 	sink--;
 }
 
-static void (*volatile pointer)(void) = leaf;
+static void (*_Atomic pointer)(void) = leaf;
 
 __attribute__((noipa)) void stay(int cpu, long calls)
 {
@@ -98,10 +98,10 @@ int main(int argc, char **argv)
 			pthread_create(threads + i, NULL, marking_thread, NULL);
 		for (int i = 0; i < 8; i++)
 			pthread_join(threads[i], NULL);
-	} else if (!strcmp(argv[1], "bottomless")) {
-		return bottomless();
-	} else {
+	} else if (strcmp(argv[1], "bottomless")) {
 		roam(atoi(argv[1]));
+	} else {
+		return bottomless();
 	}
 	return 0;
 }

@@ -1,6 +1,6 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 /* entry(n) calls the function LEAF n times. */
-static volatile long sink;
+static _Atomic long sink;
 
 static __attribute__((noipa)) void LEAF(void)
 {
