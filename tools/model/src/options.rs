@@ -13,6 +13,8 @@ pub struct Options {
     pub overflows: bool,
     /// Whether the counter unit's registers work, as under some hypervisors they do not.
     pub counters: bool,
+    /// Whether every TNT is short and no TIP is deferred, as some other decoders need.
+    pub plain: bool,
 }
 
 impl Default for Options {
@@ -22,6 +24,7 @@ impl Default for Options {
             seed: DEFAULT_SEED,
             overflows: false,
             counters: true,
+            plain: false,
         }
     }
 }
@@ -40,12 +43,14 @@ impl Options {
                 }
                 Some(("overflows", "on")) => options.overflows = true,
                 Some(("overflows", "off")) => options.overflows = false,
+                Some(("plain", "on")) => options.plain = true,
+                Some(("plain", "off")) => options.plain = false,
                 Some(("counters", "on")) => options.counters = true,
                 Some(("counters", "off")) => options.counters = false,
                 _ => {
                     return Err(format!(
                         "unknown option {argument:?}: there are profile=NAME, seed=N, \
-                         overflows=on|off and counters=on|off"
+                         overflows=on|off, plain=on|off and counters=on|off"
                     ));
                 }
             }

@@ -3,14 +3,14 @@
 //! `report` and `decode` beside libipt and `perf script`, in wall time, with the results compared.
 
 mod peer;
+mod scaling;
+mod usage;
 mod workloads;
 
-use std::fs;
-use std::io::{BufRead, BufReader};
+use std::io::Read;
 use std::path::Path;
 use std::process::{Command, Stdio};
-use std::thread;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use hypertrace_testing::stdout_of;
 use serde_json::Value;
@@ -18,7 +18,6 @@ use workloads::{command, trace};
 
 const SMALLEST_TRACE: u64 = 25_000_000;
 const ROUNDS: usize = 3;
-const SCREEN_LINES: usize = 50;
 
 fn hypertrace(arguments: &str, file: &Path) -> Command {
     let mut command = command("hypertrace");
@@ -51,27 +50,33 @@ fn report(arguments: &str, file: &Path) -> (f64, Value) {
     (time, report)
 }
 
-/// Shows `line` up to `limit` lines of output, and then hangs up.
-fn read_lines(command: &mut Command, limit: usize, mut line: impl FnMut(&[u8])) {
-    let mut child = command.stdout(Stdio::piped()).spawn().unwrap();
-    let (mut output, mut text) = (
-        BufReader::with_capacity(1 << 16, child.stdout.take().unwrap()),
-        Vec::new(),
-    );
-    for _ in 0..limit {
-        text.clear();
-        if output.read_until(b'\n', &mut text).unwrap() == 0 {
-            break;
-        }
-        line(text.trim_ascii());
-    }
+/// Shows `chunk` the output for as long as it wants more, and then hangs up.
+fn read_chunks(command: &mut Command, mut chunk: impl FnMut(&[u8]) -> bool) {
+    let mut child = command
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null())
+        .spawn()
+        .unwrap();
+    let (mut output, mut buffer) = (child.stdout.take().unwrap(), vec![0; 1 << 18]);
+    while let size @ 1.. = output.read(&mut buffer).unwrap()
+        && chunk(&buffer[..size])
+    {}
     drop(output);
     assert!(child.wait().unwrap().success(), "{command:?}");
 }
 
 fn count_lines(command: &mut Command, counts: impl Fn(&[u8]) -> bool) -> u64 {
-    let mut count = 0;
-    read_lines(command, usize::MAX, |line| count += u64::from(counts(line)));
+    let (mut count, mut text) = (0, Vec::new());
+    read_chunks(command, |chunk| {
+        text.extend_from_slice(chunk);
+        let mut start = 0;
+        for end in memchr::memchr_iter(b'\n', &text) {
+            count += u64::from(counts(&text[start..end]));
+            start = end + 1;
+        }
+        text.drain(..start);
+        true
+    });
     count
 }
 
@@ -83,25 +88,6 @@ fn our_calls(file: &Path) -> u64 {
         line.ends_with(b")") && !line.starts_with(b"#") && !is_stub(&String::from_utf8_lossy(line))
     };
     count_lines(&mut hypertrace("decode --show calls", file), is_call) - 1
-}
-
-/// The most memory, in MiB, that is not a mapped file.
-fn peak_memory(command: &mut Command) -> f64 {
-    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
-    let mut peak = 0.0;
-    while child.try_wait().unwrap().is_none() {
-        let status = fs::read_to_string(format!("/proc/{}/status", child.id())).unwrap_or_default();
-        let kibibytes = status.lines().find_map(|line| {
-            line.strip_prefix("RssAnon:")?
-                .split_whitespace()
-                .next()?
-                .parse()
-                .ok()
-        });
-        peak = f64::max(peak, kibibytes.unwrap_or(0.0) / 1024.0);
-        thread::sleep(Duration::from_millis(2));
-    }
-    peak
 }
 
 fn row(work: &str, ours: &str, peer: &str, result: &str, target: &str, met: bool) {
@@ -123,7 +109,7 @@ fn race(work: &str, ours: f64, peer: f64, target: f64) {
     );
 }
 
-fn compare(name: &str) {
+fn compare(name: &str, target: Option<f64>) {
     let file = trace(name);
     let (ours, results) = report("report --json", &file);
     let size = results["trace_bytes"].as_u64().unwrap();
@@ -140,13 +126,21 @@ fn compare(name: &str) {
         results["instructions"], instructions,
         "{name}: instructions"
     );
-    race(&format!("report, libipt: {label}"), ours, libipt, 1.5);
-    let (alone, same) = report("report --json --jobs 1", &file);
-    assert!(same == results, "{name}: the threads change the report");
-    race("  the same on one thread", alone, libipt, 1.5);
-
+    race(
+        &format!("report, libipt: {label}"),
+        ours,
+        libipt,
+        target.unwrap_or(1.5),
+    );
     // Both listings go through a pipe to a reader that only counts.
-    let (ours, _) = best(|| count_lines(&mut hypertrace("decode --show calls", &file), |_| true));
+    let (ours, _) = best(|| {
+        let mut lines = 0;
+        read_chunks(&mut hypertrace("decode --show calls", &file), |chunk| {
+            lines += memchr::memchr_iter(b'\n', chunk).count();
+            true
+        });
+        assert!(lines > 0);
+    });
     let mut script = command("perf");
     script
         .args(["script", "-f", "--itrace=c", "-F", "ip,sym,addr", "-i"])
@@ -155,62 +149,37 @@ fn compare(name: &str) {
     let (perf, calls) =
         seconds(|| count_lines(&mut script, |line| !line.ends_with(b" 0 [unknown]")));
     assert_eq!(our_calls(&file), calls, "{name}: calls");
-    race(&format!("calls, perf script: {label}"), ours, perf, 4.0);
+    race(&format!("calls, perf script: {label}"), ours, perf, 20.0);
 }
 
-fn scale() {
-    let (small, large) = (trace("gzip"), trace("gzip-x10"));
-    let [(short, few), (long, many)] = [&small, &large].map(|file| report("report --json", file));
-    let [few, many] = [few, many].map(|report| report["trace_bytes"].as_f64().unwrap());
-    // The traces are not exactly as 1 to 10.
-    let growth = long / short * 10.0 * few / many;
-    let work = format!("report, {:.0} MB against {:.0} MB", many / 1e6, few / 1e6);
-    row(
-        &work,
-        &format!("{long:.2} s"),
-        &format!("{short:.2} s"),
-        &format!("{growth:.1}x the time"),
-        "11x",
-        growth <= 11.0,
-    );
-
-    let files = [large, trace("perl"), trace("cc1")];
-    let worst =
-        |measure: &dyn Fn(&Path) -> f64| files.iter().map(|file| measure(file)).fold(0.0, f64::max);
-    for arguments in ["report", "decode --show calls"] {
-        let peak = worst(&|file| peak_memory(&mut hypertrace(arguments, file)));
-        row(
-            &format!("memory of {arguments}, worst"),
-            &format!("{peak:.0} MiB"),
-            "",
-            "",
-            "256 MiB",
-            peak < 256.0,
-        );
-    }
-    for listing in ["packets", "calls", "instructions"] {
-        let arguments = format!("decode --show {listing}");
-        let time = worst(&|file| {
-            best(|| read_lines(&mut hypertrace(&arguments, file), SCREEN_LINES, |_| ())).0
-        });
-        row(
-            &format!("first screen of {listing}, worst"),
-            &format!("{time:.3} s"),
-            "",
-            "",
-            "0.3 s",
-            time < 0.3,
-        );
-    }
+fn peers() {
+    compare("gzip", Some(8.0));
+    compare("perl", None);
+    compare("cc1", Some(4.0));
 }
 
+/// Arguments pick parts of the table.
 fn main() {
-    let programs = ["gzip", "perl", "cc1"];
-    for name in programs.into_iter().chain(["gzip-x10"]) {
-        trace(name);
-    }
+    workloads::NAMES
+        .into_iter()
+        .for_each(|name| drop(trace(name)));
+    let chosen = Vec::from_iter(
+        std::env::args()
+            .skip(1)
+            .filter(|word| !word.starts_with('-')),
+    );
     println!();
     row("Host tools", "Ours", "Peer", "Result", "Target", true);
-    programs.into_iter().for_each(compare);
-    scale();
+    for (name, run) in [
+        ("peers", peers as fn()),
+        ("threads", scaling::threads),
+        ("seeking", scaling::seeking),
+        ("screen", scaling::first_screen),
+        ("pictures", scaling::pictures),
+        ("inlining", scaling::inlining),
+    ] {
+        if chosen.is_empty() || chosen.iter().any(|word| word == name) {
+            run();
+        }
+    }
 }

@@ -16,6 +16,7 @@
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
+#include <sys/shm.h>
 #include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -26,6 +27,7 @@
 #define TRIES		500
 #define CROWD		200
 #define CROWD_CALLS	5000
+#define AFL_REQUESTS	198
 #define EXECS		100
 #define PAGE		4096
 #define REQUEST(type, ...) (&(struct type){ .header.size = sizeof(struct type), __VA_ARGS__ })
@@ -346,6 +348,39 @@ static void measure_execs(const char *name, int files)
 	printf("%s.instructions %llu\n", name, (all_work() - work) / EXECS);
 }
 
+/* Stands in for afl-fuzz, and prints what the whole machine does for each run of @command. */
+static void measure_fork_server(const char *name, char **command)
+{
+	int map = MUST(shmget(IPC_PRIVATE, 1 << 16, 0600)), requests[2], replies[2], word = 0;
+	__u64 best = ~0ull;
+	char id[16];
+
+	MUST(pipe(requests));
+	MUST(pipe(replies));
+	snprintf(id, sizeof(id), "%d", map);
+	setenv("__AFL_SHM_ID", id, 1);
+	setenv("LD_BIND_NOW", "1", 1);
+	if (!MUST(fork())) {
+		dup2(requests[0], AFL_REQUESTS);
+		dup2(replies[1], AFL_REQUESTS + 1);
+		close(requests[1]);
+		exit(execvp(command[0], command));
+	}
+	close(replies[1]);
+	MUST(read(replies[0], &word, 4));
+	for (int i = 0; i < EXECS; i++) {
+		__u64 work = all_work();
+
+		word = 0;
+		MUST(write(requests[1], &word, 4));
+		if (read(replies[0], &word, 4) != 4 || read(replies[0], &word, 4) != 4 || word)
+			errx(1, "%s failed", name);
+		work = all_work() - work;
+		best = work < best ? work : best;
+	}
+	printf("%s.instructions %llu\n", name, best);
+}
+
 int main(int argc, char **argv)
 {
 	const char *work = argv[1], *name = argv[argc - 1];
@@ -377,6 +412,8 @@ int main(int argc, char **argv)
 		measure_stream(name);
 	} else if (!strcmp(work, "crowd")) {
 		measure_crowd(name);
+	} else if (!strcmp(work, "fork-server")) {
+		measure_fork_server(argv[2], argv + 3);
 	} else if (!strcmp(work, "execs")) {
 		measure_execs(name, 1);
 	} else if (!strcmp(work, "new-execs")) {

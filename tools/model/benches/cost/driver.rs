@@ -40,7 +40,11 @@ const EXEC_SCRIPT: &str = "
         ./driver $work bare-$work
         PERF_BUILDID_DIR=/tmp/$work hypertrace record -q -o /dev/null -- ./driver $work our-$work
         perf record -q -o /dev/null --no-bpf-event -e intel_pt//u ./driver $work perf-$work
-    done";
+    done
+    echo '<a b=\"c\">d<e/>&amp;</a>' >/tmp/a.xml
+    target='xmllint --noout /tmp/a.xml'
+    ./driver fork-server plain-afl env LD_PRELOAD=./afl.so $target
+    ./driver fork-server our-afl hypertrace afl --module xmllint,libxml2 -- $target";
 
 pub fn run() {
     let scratch = Scratch::new();
@@ -55,6 +59,8 @@ pub fn run() {
         let build_id = format!("-Wl,--build-id=0x{copy:040x}");
         scratch.compile(&format!("true.{copy}"), "int main(void) {}", &[&build_id]);
     }
+    // AFL++'s own fork server, for a program that has none.
+    scratch.host("gcc -shared -o afl.so /usr/lib/afl/afl-compiler-rt.o");
     // That memory monitor would be counted with the recorders.
     let options = [
         "--cpu",
@@ -142,6 +148,13 @@ pub fn run() {
         row(title, ours - bare, perf - bare, Target::None);
         println!("{:<52} {bare:>9}", "  to an untraced fork, exec and exit");
     }
+    let [ours, plain] = ["our-afl", "plain-afl"].map(instructions);
+    row(
+        "A run of xmllint (peer: AFL++'s plain fork server)",
+        ours,
+        plain,
+        Target::None,
+    );
     row(
         "LBR save, MSR accesses (peer: the least possible)",
         figure("lbr-save", "msrs"),

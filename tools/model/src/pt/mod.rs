@@ -89,7 +89,7 @@ impl<M: Machine> Pt<M> {
             panel: &control.panels[cpu],
             registers: Registers::new(features),
             output: Output::default(),
-            packets: Packets::new(random.fork()),
+            packets: Packets::new(random.fork(), control.options.plain),
             timing: Timing::default(),
             returns: Returns::new(),
             context: Context::default(),

@@ -36,12 +36,13 @@ pub struct Packets {
     last_ip: Option<u64>,
     random: Rng,
     style: Style,
+    is_plain: bool,
     /// The packets until the next PADs.
     unpadded: u32,
 }
 
 impl Packets {
-    pub fn new(random: Rng) -> Self {
+    pub fn new(random: Rng, is_plain: bool) -> Self {
         Self {
             bytes: Vec::new(),
             tnt: EMPTY_TNT,
@@ -50,6 +51,7 @@ impl Packets {
             last_ip: None,
             random,
             style: Style::default(),
+            is_plain,
             unpadded: 0,
         }
     }
@@ -57,6 +59,9 @@ impl Packets {
     /// Chooses anew how packets are written.
     pub fn restyle(&mut self) {
         self.style = Style::choose(&mut self.random);
+        if self.is_plain {
+            (self.style.long_tnts, self.style.deferred_tips) = (false, 0);
+        }
         self.unpadded = self.random.u32(..=self.style.unpadded);
         self.full_tnt = if self.style.long_tnts {
             FULL_LONG_TNT

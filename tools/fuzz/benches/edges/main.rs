@@ -1,26 +1,25 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 
-//! Edge coverage against libipt's block decoder, on many runs of three real programs.
+//! Edge coverage against libipt and two Rust crates, on many runs of three real programs.
 //!
-//! A guest records each program's runs once, into `build/bench/edges/`. Both decoders then take
-//! all of them on the host, on one thread, starting cold. Prints a tab-separated row a program.
+//! A guest records each program's runs once, into `build/bench/edges/`. Each decoder then takes
+//! all of them on the host, on one thread, starting cold.
 
-#[path = "../tests/fuzz/oracle.rs"]
+#[path = "../../tests/fuzz/oracle.rs"]
 mod oracle;
-#[path = "../tests/live/server.rs"]
+mod peers;
+#[path = "../../tests/live/server.rs"]
 mod server;
 
-use std::fs::{self, File};
-use std::mem::zeroed;
+use std::env;
+use std::fs;
 use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{env, ptr};
 
 use fastrand::Rng;
 use hypertrace_fuzz::{Coverage, EdgeDecoder, Options, Region, Target};
 use hypertrace_testing::{Scratch, build_folder, stdout_of};
-use libipt_sys::*;
 
 use server::Server;
 
@@ -34,7 +33,9 @@ type Generator = fn(&mut Rng) -> String;
 const PROGRAMS: &[(&str, Generator)] = &[("gzip", prose), ("perl", script), ("cc1", function)];
 
 fn prose(random: &mut Rng) -> String {
-    let words: Vec<_> = include_str!("../src/decoder.rs").split(' ').collect();
+    let words: Vec<_> = include_str!("../../../../LICENSES/GPL-2.0")
+        .split(' ')
+        .collect();
     let length = random.usize(1000..3000);
     let word = |_| words[random.usize(..words.len())];
     (0..length).map(word).collect::<Vec<_>>().join(" ")
@@ -107,41 +108,6 @@ fn record(name: &str, generate: Generator, folder: &Path) {
     fs::write(folder.join("address"), address.to_string()).unwrap();
 }
 
-/// Walks the blocks of every trace and does nothing with them. The runs share libipt's block cache.
-fn time_libipt(traces: &[Vec<u8>], code: &Path, address: u64) -> Duration {
-    let size = File::open(code).unwrap().metadata().unwrap().len();
-    let path = std::ffi::CString::new(code.to_str().unwrap()).unwrap();
-    let start = Instant::now();
-    // SAFETY: The calls follow libipt's manual. Each object is freed after its last user, and the
-    // structures that libipt fills are plain data of the sizes given.
-    unsafe {
-        let (sections, image) = (pt_iscache_alloc(ptr::null()), pt_image_alloc(ptr::null()));
-        pt_iscache_set_limit(sections, u64::MAX);
-        let section = pt_iscache_add_file(sections, path.as_ptr(), 0, size, address);
-        assert_eq!(
-            pt_image_add_cached(image, sections, section, ptr::null()),
-            0
-        );
-        let (mut block, mut event): (pt_block, pt_event) = (zeroed(), zeroed());
-        for trace in traces {
-            let decoder = pt_blk_alloc_decoder(&oracle::config(trace));
-            pt_blk_set_image(decoder, image);
-            let mut status = pt_blk_sync_forward(decoder);
-            while status >= 0 {
-                status = match status & pt_status_flag_pts_event_pending as i32 {
-                    0 => pt_blk_next(decoder, &mut block, size_of::<pt_block>()),
-                    _ => pt_blk_event(decoder, &mut event, size_of::<pt_event>()),
-                };
-            }
-            assert_eq!(-status, pt_error_code_pte_eos as i32);
-            pt_blk_free_decoder(decoder);
-        }
-        pt_image_free(image);
-        pt_iscache_free(sections);
-    }
-    start.elapsed()
-}
-
 fn measure(name: &str, folder: &Path) {
     let address = fs::read_to_string(folder.join("address"))
         .unwrap()
@@ -153,7 +119,7 @@ fn measure(name: &str, folder: &Path) {
 
     let cold = || EdgeDecoder::new(vec![Region::chosen(address, memory[0].1.clone(), b"", 0)]);
     let mut map = vec![0; MAP];
-    let (mut ours, mut theirs) = (Duration::MAX, Duration::MAX);
+    let (mut ours, mut theirs) = (Duration::MAX, [Duration::MAX; 3]);
     for _ in 0..ROUNDS {
         let start = Instant::now();
         let mut decoder = cold();
@@ -162,7 +128,13 @@ fn measure(name: &str, folder: &Path) {
             assert_eq!(decoder.decode(trace, &mut map), None);
         }
         ours = ours.min(start.elapsed());
-        theirs = theirs.min(time_libipt(&traces, &folder.join("code"), address));
+        let code = &memory[0].1;
+        let times = [
+            peers::iptr(&traces, code, address),
+            peers::ptcov(&traces, code, address),
+            peers::libipt(&traces, &folder.join("code"), address),
+        ];
+        theirs = std::array::from_fn(|peer| theirs[peer].min(times[peer]));
     }
     let mut decoder = cold();
     for trace in &traces {
@@ -171,11 +143,16 @@ fn measure(name: &str, folder: &Path) {
         assert!(map == oracle::edge_map(trace, &memory, &decoder, MAP));
     }
     let megabytes = traces.iter().map(Vec::len).sum::<usize>() as f64 / 1e6;
-    let (ours, theirs) = (ours.as_secs_f64(), theirs.as_secs_f64());
+    let [iptr, ptcov, libipt] = theirs.map(|time| time.div_duration_f64(ours));
+    let verdict = if iptr.min(ptcov) >= 3.0 && libipt >= 15.0 {
+        ""
+    } else {
+        "  MISSED"
+    };
+    let work = format!("{name}, {} inputs, {megabytes:.0} MB", traces.len());
     println!(
-        "Edge coverage, {name}, {} inputs, {megabytes:.0} MB\t{ours:.3} s\t{theirs:.3} s\t{:.1}",
-        traces.len(),
-        theirs / ours
+        "{work:<28} {:>7.3} s {iptr:>7.1}x {ptcov:>7.1}x {libipt:>7.1}x  3x, 3x, 15x{verdict}",
+        ours.as_secs_f64()
     );
 }
 
@@ -193,8 +170,21 @@ fn main() {
         let scratch = Scratch::new();
         scratch.compile("forkserver.so", server::SOURCE, &["-shared", "-fPIC"]);
         let script = format!("IN_GUEST=1 {:?}", env::current_exe().unwrap());
-        scratch.guest(&["--share", top.to_str().unwrap()], &script);
+        // iptr loses its way at long TNT packets.
+        scratch.guest(
+            &[
+                "--share",
+                top.to_str().unwrap(),
+                "--model-option",
+                "plain=on",
+            ],
+            &script,
+        );
     }
+    println!(
+        "\n{:<28} {:>9} {:>8} {:>8} {:>8}  Target",
+        "Edge coverage", "Ours", "iptr", "ptcov", "libipt"
+    );
     for (name, _) in PROGRAMS {
         measure(name, &top.join(name));
     }
