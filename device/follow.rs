@@ -51,7 +51,7 @@ use crate::{
         wait::Interrupted, //
     },
     task::{
-        Hold,
+        Deferred,
         Target, //
     }, //
 };
@@ -88,7 +88,7 @@ impl Following {
                 needs(uapi::FEATURE_HOLD)?;
                 check_hold(request, task)?;
                 let tracer = session.pt.clone();
-                Some(Hold::new(move || wait_for_reader(&tracer))?)
+                Some(Deferred::new(move || wait_for_reader(&tracer))?)
             }
             _ => None,
         };

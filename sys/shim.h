@@ -190,6 +190,7 @@ void hypertrace_module_put(void);
 /* shim/task_work.c */
 bool hypertrace_task_work_init(void);
 void hypertrace_task_work_exit(void);
+bool hypertrace_task_work_may_postpone(void);
 int hypertrace_task_work_add(struct callback_head *work, void (*run)(struct callback_head *work));
 
 #endif

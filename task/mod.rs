@@ -2,7 +2,7 @@
 
 //! The tasks that a session follows.
 
-mod hold;
+mod deferred;
 mod members;
 pub(crate) mod table;
 
@@ -36,7 +36,7 @@ use crate::{
         uapi, //
     }, //
 };
-pub(crate) use hold::Hold;
+pub(crate) use deferred::Deferred;
 use members::Members;
 
 /// What makes a task one of the followed.
@@ -65,7 +65,7 @@ impl Family {
 pub(crate) struct Target {
     rule: Rule,
     /// Present if the tasks may be held.
-    hold: Option<Hold>,
+    hold: Option<Deferred>,
 }
 
 impl Target {
@@ -77,7 +77,7 @@ impl Target {
     }
 
     /// The set stays empty until [`Self::admit`].
-    pub(crate) fn thread(hold: Option<Hold>) -> Result<Self> {
+    pub(crate) fn thread(hold: Option<Deferred>) -> Result<Self> {
         Ok(Self {
             rule: Rule::Thread(Members::new()?),
             hold,
@@ -85,7 +85,7 @@ impl Target {
     }
 
     /// Takes the flags of `HYPERTRACE_FOLLOW`. The set stays empty until [`Self::admit`].
-    pub(crate) fn process(flags: u32, hold: Option<Hold>) -> Result<Self> {
+    pub(crate) fn process(flags: u32, hold: Option<Deferred>) -> Result<Self> {
         let family = Family {
             root: Atomic::new(0),
             awaits_exec: AtomicFlag::new(flags & uapi::FOLLOW_FROM_EXEC != 0),
@@ -160,8 +160,9 @@ impl Target {
 
     /// A followed task has come through the scheduler.
     pub(crate) fn on_scheduled(&self, local: &Local) {
-        if let Some(hold) = &self.hold {
-            hold.resume(local);
+        if let Some(hold) = self.hold.as_ref().filter(|hold| hold.is_postponed()) {
+            // After a failure it stays postponed, for the next pass.
+            hold.queue(local).ok();
         }
     }
 
@@ -182,7 +183,7 @@ impl Target {
     /// Tells whether it will.
     pub(crate) fn hold_current(&self, local: &Local, session: &SessionCore) -> bool {
         self.hold.as_ref().is_some_and(|hold| {
-            session.present.load(Relaxed) && self.includes_current() && hold.begin(local)
+            session.present.load(Relaxed) && self.includes_current() && hold.queue(local).is_ok()
         })
     }
 }

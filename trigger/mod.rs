@@ -60,6 +60,7 @@ const LAST_SIGNAL: u64 = 64;
 enum Source {
     Breakpoint(Breakpoint),
     CallTimer(user::CallTimer),
+    Code(code::Watch),
     Probe(Probe),
     Hook(TaskHook),
 }
@@ -92,7 +93,7 @@ impl Trigger {
             }
             uapi::ON_USER_ADDRESS => user::CallTimer::new(hotplug, &rule).map(Source::CallTimer),
             uapi::ON_KERNEL_ADDRESS => in_kernel(rule.clone()).map(Source::Probe),
-            uapi::ON_CODE => code::watch(&rule).map(Source::Probe),
+            uapi::ON_CODE => code::Watch::new(&rule).map(Source::Code),
             _ => on_event(rule.clone()).map(Source::Hook),
         };
         let source = source.map_err(|error| match error {

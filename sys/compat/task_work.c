@@ -102,6 +102,11 @@ void hypertrace_task_work_exit(void)
 		__fput_sync(file);
 }
 
+bool hypertrace_task_work_may_postpone(void)
+{
+	return true;
+}
+
 int hypertrace_task_work_add(struct callback_head *work, void (*run)(struct callback_head *work))
 {
 	struct file *file;

@@ -21,6 +21,11 @@ void hypertrace_task_work_exit(void)
 {
 }
 
+bool hypertrace_task_work_may_postpone(void)
+{
+	return false;
+}
+
 int hypertrace_task_work_add(struct callback_head *work, void (*run)(struct callback_head *work))
 {
 	if (!add_task_work || (current->flags & PF_KTHREAD))

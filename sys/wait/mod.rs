@@ -16,6 +16,7 @@ pub(crate) use self::{
         Relay, //
     },
     task_work::{
+        may_postpone_work,
         reschedule_before_user_mode,
         TaskWork,
         TaskWorkSupport, //

@@ -31,6 +31,8 @@ use crate::sys::{
 shim::wrap! {
     /// Makes the current task call the scheduler before it next returns to user mode.
     pub(crate) fn reschedule_before_user_mode() = hypertrace_set_need_resched;
+    /// Tells whether [`TaskWork::queue`] ever fails with `EAGAIN` on this kernel.
+    pub(crate) fn may_postpone_work() -> bool = hypertrace_task_work_may_postpone;
 }
 
 /// The kernel's node, and what [`TaskWork::run`] needs.

@@ -1,12 +1,12 @@
 // SPDX-License-Identifier: GPL-2.0
 
-//! Keeps a task from returning to user mode.
+//! Work that a task must finish before it returns to user mode, such as waiting out a hold.
 //!
-//! The task sleeps in task work. To stop, freeze or meet a debugger it must leave that work and
+//! The task may sleep in it. To stop, freeze or meet a debugger it must leave that work and
 //! handle signals, and be caught again afterwards. The work cannot queue itself for that, because
 //! the kernel runs task work until there is none before it looks at signals. So it asks for a pass
 //! through the scheduler, which comes last before user mode, and is queued again from there.
-//! A hold that cannot be queued from an interrupt takes the same way.
+//! Work that cannot be queued from an interrupt or a trap takes the same way.
 
 use kernel::{
     prelude::*,
@@ -25,47 +25,45 @@ use crate::sys::{
     }, //
 };
 
-pub(crate) struct Hold {
+pub(crate) struct Deferred {
     work: Arc<TaskWork>,
     /// The threads whose work is to be queued from the scheduler.
     postponed: Arc<Members>,
 }
 
-impl Hold {
-    /// A held task calls `wait` until that succeeds.
+impl Deferred {
+    /// The task calls `run` until that succeeds.
     pub(crate) fn new(
-        wait: impl Fn() -> Result<(), Interrupted> + Send + Sync + 'static,
+        run: impl Fn() -> Result<(), Interrupted> + Send + Sync + 'static,
     ) -> Result<Self> {
         let postponed = Arc::new(Members::new()?, CHARGED)?;
         let marks = postponed.clone();
         let work = TaskWork::new(move || {
-            if wait().is_err() {
+            if run().is_err() {
                 postpone(&marks);
             }
         })?;
         Ok(Self { work, postponed })
     }
 
-    /// Tells whether the current task is now bound to wait before it returns to user mode. One
-    /// whose hold is postponed is not, since the next try may fail.
-    pub(super) fn begin(&self, local: &Local) -> bool {
+    /// Binds the current task to do the work. `EAGAIN` means that it is postponed, and that the
+    /// next try may still fail.
+    pub(crate) fn queue(&self, local: &Local) -> Result {
         let queued = self.work.queue(local);
         match queued {
             Ok(()) => self.forget(),
             Err(error) if error == EAGAIN => postpone(&self.postponed),
             Err(_) => {}
         }
-        queued.is_ok()
+        queued
     }
 
-    /// Takes up the current task's hold, if that has been postponed.
-    pub(super) fn resume(&self, local: &Local) {
-        if self.postponed.contains(current_tid()) {
-            self.begin(local);
-        }
+    /// Tells whether the current task, which has come through the scheduler, must queue again.
+    pub(crate) fn is_postponed(&self) -> bool {
+        self.postponed.contains(current_tid())
     }
 
-    pub(super) fn forget(&self) {
+    pub(crate) fn forget(&self) {
         self.postponed.set(current_tid(), false);
     }
 }
