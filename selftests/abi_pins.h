@@ -1,5 +1,5 @@
 /* SPDX-License-Identifier: GPL-2.0 */
-/* The ABI as released. Add to this list, and never change a number in it. */
+/* The ABI as released. Only add to this list. When a structure grows, GROWN keeps its old size. */
 #ifndef HYPERTRACE_SELFTESTS_ABI_PINS_H
 #define HYPERTRACE_SELFTESTS_ABI_PINS_H
 
@@ -9,6 +9,7 @@
 #define VALUE(name, pinned)	{ #name, HYPERTRACE_##name, pinned }
 #define SIZE(type, pinned)	{ #type, sizeof(struct hypertrace_##type), pinned }
 #define AT(type, field, pinned)	{ #field, offsetof(struct hypertrace_##type, field), pinned }
+#define GROWN(type, first_new_field, old_size)	AT(type, first_new_field, old_size)
 
 static const struct {
 	const char *name;
@@ -205,7 +206,7 @@ static const struct {
 
 	SIZE(trigger_add, 88), AT(trigger_add, kind, 24), AT(trigger_add, action, 28),
 	AT(trigger_add, argument, 32), AT(trigger_add, slower_than, 40),
-	AT(trigger_add, limit, 48), AT(trigger_add, id, 52), AT(trigger_add, first_result, 56),
+	AT(trigger_add, limit, 48), AT(trigger_add, id, 52), GROWN(trigger_add, first_result, 56),
 	AT(trigger_add, last_result, 64), AT(trigger_add, switch_address, 72),
 	AT(trigger_add, reg, 80), AT(trigger_add, reserved, 84),
 
@@ -214,8 +215,8 @@ static const struct {
 
 	SIZE(event, 968), AT(event, type, 24), AT(event, trigger, 28), AT(event, origin, 32),
 	AT(event, argument, 80), AT(event, duration, 88), AT(event, dropped, 96),
-	AT(event, lbr, 104), AT(event, value, 944), AT(event, ip, 952), AT(event, signal_code, 960),
-	AT(event, is_fatal, 964),
+	AT(event, lbr, 104), GROWN(event, value, 944), AT(event, ip, 952),
+	AT(event, signal_code, 960), AT(event, is_fatal, 964),
 };
 
 #endif

@@ -28,34 +28,44 @@ fn landmark() -> u32 {
     core::hint::black_box(1)
 }
 
-/// Calls the landmark, and saves the records in `snapshot`, which stays empty if that fails.
+struct Saved {
+    snapshot: KBox<hypertrace::Snapshot>,
+    result: Result,
+}
+
+/// Calls the landmark, and saves the records.
 ///
 /// # Safety
 ///
-/// `snapshot` must point to a snapshot that nothing else uses.
-unsafe extern "C" fn call_and_save(snapshot: *mut c_void) {
-    core::hint::black_box::<fn() -> u32>(landmark)();
+/// `saved` must point to a [`Saved`] that nothing else uses.
+unsafe extern "C" fn call_and_save(saved: *mut c_void) {
     // SAFETY: By this function's requirement.
-    hypertrace::lbr_save(unsafe { &mut *snapshot.cast() }).ok();
+    let saved = unsafe { &mut *saved.cast::<Saved>() };
+    core::hint::black_box::<fn() -> u32>(landmark)();
+    saved.result = hypertrace::lbr_save(&mut saved.snapshot);
 }
 
 struct Client;
 
 impl kernel::Module for Client {
     fn init(_module: &'static ThisModule) -> Result<Self> {
-        let mut snapshot = KBox::new(hypertrace::Snapshot::default(), GFP_KERNEL)?;
+        let mut saved = Saved {
+            snapshot: KBox::new(hypertrace::Snapshot::default(), GFP_KERNEL)?,
+            result: Ok(()),
+        };
         let target: fn() -> u32 = landmark;
 
         hypertrace::lbr_restore_by_filter(FILTER)?;
         // With interrupts off, since one would push the call out of the records.
-        let (cpu, argument) = (CpuId::current().as_u32() as c_int, &raw mut *snapshot);
+        let (cpu, argument) = (CpuId::current().as_u32() as c_int, &raw mut saved);
         #[allow(clippy::useless_conversion, reason = "an `int` before Linux 7.3")]
         let wait = true.into();
-        // SAFETY: The argument is a snapshot, and the call returns only after the function has.
+        // SAFETY: The argument is a `Saved`, and the call returns only after the function has.
         to_result(unsafe {
             bindings::smp_call_function_single(cpu, Some(call_and_save), argument.cast(), wait)
         })?;
         hypertrace::lbr_restore()?;
+        let snapshot = saved.result.map(|()| saved.snapshot)?;
 
         let is_ours = |record: &hypertrace::Record| record.to == target as usize as u64;
         pr_info!(
