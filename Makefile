@@ -31,9 +31,9 @@ tools: ## Build build/bin/hypertrace and the libraries
 	@install -CD -t build/bin build/cargo/release/hypertrace
 	@install -CD -t build/lib build/cargo/release/libhypertrace_*.so
 
-# $(call kbuild,KERNEL): builds the module for one of the cached kernels.
-kbuild = mkdir -p build/$(1) && $(in-root) make -s -C $(HYPERTRACE_CACHE)/kernels/$(1)/build \
-	M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/$(1) $(2) modules
+# $(call kbuild,KERNEL,OPTIONS,FOLDER): builds the module for a cached kernel, by default in its name.
+kbuild = mkdir -p build/$(or $(3),$(1)) && $(in-root) make -s -C $(HYPERTRACE_CACHE)/kernels/$(1)/build \
+	M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/$(or $(3),$(1)) $(2) modules
 
 module: bootstrap ## Build build/stock/hypertrace_rs.ko; with KDIR=..., for your own kernel
 	$(call kbuild,stock)

@@ -11,8 +11,7 @@ clients-%: kernel-% selftests-programs FORCE
 
 # The debug kernel's module again, with every stand-in that can be had there.
 stand-ins: debug-kernel FORCE
-	mkdir -p build/$@ && $(in-root) make -s -C $(HYPERTRACE_CACHE)/kernels/debug/build LLVM=1 \
-		M=$(CURDIR) MO=$(HYPERTRACE_BUILD)/$@ HYPERTRACE_LACKS="$$(sys/compat/probe --list)" modules
+	$(call kbuild,debug,LLVM=1 HYPERTRACE_LACKS="$$(sys/compat/probe --list)",$@)
 
 series: clients-6.18 clients-7.0 clients-7.2 stand-ins ## Build older kernels, and the modules for them
 	@scripts/series-kernel --headers 7.1

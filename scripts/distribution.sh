@@ -16,7 +16,7 @@ family() {
 configured() { sed -n "s/^CONFIG_$1=\"\\?\\([^\"]*\\).*/\\1/p" "$headers/.config"; }
 
 # shellcheck disable=SC2154 # The caller sets it.
-series() { cut -d. -f1,2 <<<"${release%%[-+]*}"; }
+series() { series_of "$release"; }
 
 installed_version() {
 	dpkg-query --admindir="$sysroot/var/lib/dpkg" -W -f '${Version}' "$1" 2>/dev/null || true

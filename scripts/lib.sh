@@ -18,6 +18,16 @@ die() {
 # Prints the words of a list file, without its comments.
 list() { sed 's/#.*//' "$1" | xargs -n1; }
 
+# Prints the series of a kernel release, such as 7.2 for 7.2.12+deb13-amd64.
+series_of() { cut -d. -f1,2 <<<"${1%%[-+]*}"; }
+
+# Prints the series that the .config in a kernel build folder is for.
+series_in() { sed -n 's/^# Linux\/[^ ]* \([0-9]*\.[0-9]*\).*/\1/p' "$1/.config"; }
+
+# Options for tar that leave out most of a kernel source's size.
+# shellcheck disable=SC2034 # The scripts that include this file use it.
+bulk=(--exclude=asic_reg --exclude='arch/*/boot/dts')
+
 # logged LOG COMMAND...: keeps a long command's output in LOG and shows that it is alive.
 logged() {
 	local log=$1 start=$SECONDS status=0 ticker=

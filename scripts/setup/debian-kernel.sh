@@ -2,10 +2,8 @@
 # shellcheck shell=bash disable=SC2154 # scripts/lib.sh comes first.
 # Unpacks the packages that fetch-kernel has downloaded.
 
-# Left out of a kernel's source, since they are most of its size.
-bulk=(--exclude=asic_reg --exclude='arch/*/boot/dts')
-
 # unpack_source PACKAGES SOURCE
+# shellcheck disable=SC2154 # lib.sh sets $bulk.
 unpack_source() {
 	rm -rf "$2"
 	mkdir "$2"
