@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use hypertrace_proc::{self as proc, Map};
-use hypertrace_trace::{Binary, means_file};
+use hypertrace_trace::{functions_in_process, means_file};
 
 use crate::{Error, Region};
 
@@ -31,23 +31,6 @@ fn merge(mut ranges: Vec<Range<u64>>, limit: usize) -> Vec<Range<u64>> {
         ranges[next - 1].end = ranges.remove(next).end;
     }
     ranges
-}
-
-/// The code of the functions called `wanted`, in the first file that has any.
-fn functions(pid: u32, wanted: &str) -> Vec<Range<u64>> {
-    let (function, module) = wanted.split_once('@').unzip();
-    let objects = proc::Layout::read(pid).objects.into_iter();
-    let mut found = objects
-        .filter(|it| module.is_none_or(|name| means_file(name, it.path())))
-        .filter_map(|object| {
-            let parts = Binary::open(object.file()?)
-                .ok()?
-                .find(function.unwrap_or(wanted));
-            Some(Vec::from_iter(
-                parts.iter().filter_map(|part| object.addresses(part)),
-            ))
-        });
-    found.find(|parts| !parts.is_empty()).unwrap_or_default()
 }
 
 impl Layout {
@@ -80,7 +63,7 @@ impl Layout {
                     || !text.is_empty() && means_file(&text, map.plain_path())
             };
             let found = Some(code_of(&is_named)).filter(|code| !code.is_empty());
-            let found = found.unwrap_or_else(|| functions(pid, &text));
+            let found = found.unwrap_or_else(|| functions_in_process(pid, &text).concat());
             if found.is_empty() {
                 let loaded = maps
                     .iter()

@@ -40,7 +40,7 @@ mod walk;
 
 pub use code::{
     Binary, Found, Function, Inlined, Location, Module, Search, SourceLine, Sources, Symbolizer,
-    View, means_file, means_function, nearest_names,
+    View, functions_in_process, means_file, means_function, nearest_names,
 };
 pub use flow::Packet;
 pub use hypertrace_perfdata::read::Branch;

@@ -10,29 +10,14 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use hypertrace_fuzz::{Coverage, Options, Target};
 use hypertrace_proc::Layout;
-use hypertrace_trace::{Binary, means_file};
+use hypertrace_trace::{functions_in_process, means_file};
 
 use super::tracee::Tracee;
 use super::{Args, MAP_VARIABLE, stub};
 
-/// The entries of the functions that `name` or `name@module` means, in the first file that has any.
 fn entries(pid: u32, wanted: &str) -> Vec<u64> {
-    let (name, module) = wanted
-        .split_once('@')
-        .map_or((wanted, None), |(name, module)| (name, Some(module)));
-    let objects = Layout::read(pid)
-        .objects
-        .into_iter()
-        .filter(|it| module.is_none_or(|name| means_file(name, it.path())));
-    let mut found = objects.filter_map(|object| {
-        let functions = Binary::open(object.file()?).ok()?.functions(name);
-        Some(Vec::from_iter(functions.iter().filter_map(|it| {
-            Some(object.addresses(&it.parts[0])?.start)
-        })))
-    });
-    found
-        .find(|entries| !entries.is_empty())
-        .unwrap_or_default()
+    let functions = functions_in_process(pid, wanted);
+    functions.iter().map(|parts| parts[0].start).collect()
 }
 
 /// Runs the target up to a function, which may be in a library that it has yet to load.

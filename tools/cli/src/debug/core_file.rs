@@ -11,8 +11,6 @@ use object::LittleEndian as LE;
 use object::elf::{EM_X86_64, ET_CORE, FileHeader64, NT_FPREGSET, NT_PRSTATUS, PT_LOAD};
 use object::read::elf::{FileHeader, ProgramHeader};
 
-use super::protocol::hex;
-
 /// Offsets in `elf_prstatus`.
 const TID: usize = 32;
 const REGISTERS: usize = 112;
@@ -49,11 +47,11 @@ impl CoreThread {
             String::from_iter(
                 indices
                     .iter()
-                    .map(|&index| hex(&self.general[index].to_le_bytes()[..width])),
+                    .map(|&index| hex::encode(&self.general[index].to_le_bytes()[..width])),
             )
         };
         let vector = self.vector.map_or("xx".repeat(260), |saved| {
-            hex(&saved[160..416]) + &hex(&saved[24..28])
+            hex::encode(&saved[160..416]) + &hex::encode(&saved[24..28])
         });
         [
             some(&WIDE, 8),

@@ -57,7 +57,7 @@ fn link_debug_files(process: &Process, folder: &Path) -> io::Result<()> {
             std::fs::create_dir_all(&parent)?;
             let _ = std::os::unix::fs::symlink(
                 std::path::absolute(path)?,
-                parent.join(protocol::hex(rest) + ".debug"),
+                parent.join(hex::encode(rest) + ".debug"),
             );
         }
     }

@@ -96,7 +96,7 @@ fn runs<'t>(
     has_kernel: bool,
 ) -> Result<Vec<Runs<'t>>> {
     let mut threads = ByIndex::<Runs>::default();
-    reading.walk_real_frames(selection, Needs::BLOCKS, |context, event| {
+    reading.walk(selection, Needs::BLOCKS_IN_REAL_FRAMES, |context, event| {
         let (_, runs) = threads.get(context.thread.index(), || (context.thread, Vec::new()));
         match *event {
             Event::Run(run) => runs.push(Some((context.view, run))),

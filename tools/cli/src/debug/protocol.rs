@@ -4,15 +4,7 @@
 //!
 //! The `gdbstub` crate does not serve: it has no branch-trace packets, and no way to add any.
 
-use std::fmt::Write as _;
 use std::io::{self, BufRead, Write};
-
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().fold(String::new(), |mut text, byte| {
-        let _ = write!(text, "{byte:02x}");
-        text
-    })
-}
 
 /// The next packet. A pipe loses nothing, so checksums and acknowledgements are passed over.
 pub fn read(input: &mut impl BufRead) -> io::Result<Option<String>> {

@@ -6,7 +6,7 @@ use std::fmt::Write as _;
 use std::io::{self, BufRead, Write};
 
 use super::process::{Block, Process, Task};
-use super::protocol::{self, attribute, hex};
+use super::protocol::{self, attribute};
 
 const FEATURES: &str = "PacketSize=100000;qXfer:features:read+;QStartNoAckMode+;Qbtrace:bts+;Qbtrace:off+;qXfer:btrace:read+;\
     qXfer:btrace-conf:read+;qXfer:threads:read+;qXfer:auxv:read+;qXfer:libraries-svr4:read+;qXfer:exec-file:read+";
@@ -52,7 +52,7 @@ impl Stub<'_, '_> {
             Some(registers) => registers.clone(),
             None => {
                 "xx".repeat(before * width)
-                    + &hex(&self.task.next.to_le_bytes()[..width])
+                    + &hex::encode(&self.task.next.to_le_bytes()[..width])
                     + &"xx".repeat(rest)
             }
         }
@@ -155,8 +155,10 @@ impl Stub<'_, '_> {
             ("g", _) => self.registers(),
             ("m", _) => {
                 let (address, length) = protocol::range(rest)?;
-                hex(&Some(self.process.memory(address, length.min(MOST_READ)))
-                    .filter(|it| !it.is_empty())?)
+                hex::encode(
+                    &Some(self.process.memory(address, length.min(MOST_READ)))
+                        .filter(|it| !it.is_empty())?,
+                )
             }
             ("H", _) => {
                 let id = rest
@@ -195,7 +197,7 @@ pub fn serve(process: &Process, mut input: impl BufRead, mut output: impl Write)
         if request.starts_with(['c', 'C', 's', 'S']) {
             let remark = format!(
                 "O{}",
-                hex(b"The recording ends here. Only the reverse commands lead on.\n")
+                hex::encode(b"The recording ends here. Only the reverse commands lead on.\n")
             );
             protocol::write(&mut output, acknowledges, remark.as_bytes())?;
             // A signal makes gdb give up a step that would never end.

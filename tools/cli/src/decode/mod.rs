@@ -88,7 +88,7 @@ fn list_samples(listing: &mut Listing, choice: &reading::Choice) -> Result<()> {
         trace.has_samples(),
         "the file has no LBR samples; try --show calls"
     );
-    for sample in listing.reading.samples(choice.last)? {
+    for sample in listing.reading.samples()? {
         let (number, time, tid) = (sample.number, sample.time, sample.thread.tid);
         let snapshot = Snapshot::of(trace, sample);
         if listing.is_json {

@@ -109,11 +109,11 @@ pub fn walk<'t>(
                 )
             })
     };
-    reading.walk_real_frames(
+    reading.walk(
         &reading.selection,
         Needs {
             stacks: true,
-            ..Needs::BLOCKS
+            ..Needs::BLOCKS_IN_REAL_FRAMES
         },
         |context, event| {
             let (flow, depth) = (

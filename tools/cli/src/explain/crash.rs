@@ -34,11 +34,11 @@ pub fn signals(reading: &Reading) -> Option<(&Signal, Vec<&Signal>)> {
 fn history<'t>(reading: &'t Reading, mut selection: Selection) -> Result<History<'t>> {
     selection.last = selection.last.or(Some(Last::Instructions(RECENT)));
     let mut history = History::default();
-    reading.walk_real_frames(
+    reading.walk(
         &selection,
         Needs {
             stacks: true,
-            ..Needs::BLOCKS
+            ..Needs::BLOCKS_IN_REAL_FRAMES
         },
         |context, event| {
             history.add(context, event);

@@ -51,10 +51,14 @@ pub fn explain(reading: &Reading, snapshot: &Snapshot, thread: &Thread) -> Resul
     let (mut selection, mut history) =
         (within(reading, thread, Some(snapshot)), History::default());
     (selection.function, selection.last) = (Some(name.clone()), Some(Last::Instructions(RECENT)));
-    reading.walk_real_frames(&selection, Needs::BLOCKS, |context, event| {
-        history.add(context, event);
-        Ok(())
-    })?;
+    reading.walk(
+        &selection,
+        Needs::BLOCKS_IN_REAL_FRAMES,
+        |context, event| {
+            history.add(context, event);
+            Ok(())
+        },
+    )?;
     let last = history.blocks.last().map(|block| block.call);
     let root = history
         .chain(last)

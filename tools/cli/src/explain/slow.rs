@@ -323,17 +323,10 @@ pub fn explain<'t>(
     (selection.function, selection.slowest) = (Some(name.into()), false);
     // The other snapshots have calls to compare with.
     selection.snapshot.take_if(|_| snapshot.is_some());
-    reading.walk(
-        &selection,
-        Needs {
-            inline: true,
-            ..Needs::CALLS
-        },
-        |context, event| {
-            calls.add(context, event);
-            Ok(())
-        },
-    )?;
+    reading.walk(&selection, Needs::INLINED_CALLS, |context, event| {
+        calls.add(context, event);
+        Ok(())
+    })?;
     let call = calls.wanted.as_ref().with_context(|| {
         format!(
             "the selection has no complete call of {name}; {}",

@@ -154,11 +154,7 @@ impl<'t> Tally<'t> {
 
     fn add_samples(&mut self, reading: &'t Reading) -> Result<()> {
         let rings = LbrFilter::HIDE_KERNEL | LbrFilter::HIDE_USER;
-        let last = reading.selection.last.map(|last| match last {
-            hypertrace_trace::Last::Instructions(count) => count,
-            _ => u64::MAX,
-        });
-        for sample in reading.samples(last)? {
+        for sample in reading.samples()? {
             for branch in &sample.branches {
                 self.branch(
                     sample.view,

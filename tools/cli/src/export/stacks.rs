@@ -11,7 +11,7 @@ use anyhow::{Result, ensure};
 use inferno::flamegraph;
 
 use super::tree::{Grower, Node, ROOT, Tree, Weight};
-use crate::reading::{Needs, Reading};
+use crate::reading::{Inline, Needs, Reading};
 use crate::terminal;
 
 /// Folded text beyond these sizes gets a warning, and is refused unless a depth was chosen.
@@ -177,7 +177,7 @@ fn gather(
     reading: &Reading,
     weight: Option<Weight>,
     depth: usize,
-    inline: bool,
+    inline: Inline,
 ) -> Result<(Stacks, Weight)> {
     let timed = reading.start.is_some();
     let weight = weight.unwrap_or(if timed {
@@ -217,7 +217,12 @@ pub fn write_folded(
     depth: Option<usize>,
     out: &mut impl Write,
 ) -> Result<()> {
-    let (stacks, _) = gather(reading, weight, depth.unwrap_or(usize::MAX), false)?;
+    let (stacks, _) = gather(
+        reading,
+        weight,
+        depth.unwrap_or(usize::MAX),
+        Inline::OnRequest,
+    )?;
     let size = stacks.text_size();
     let remark = format!(
         "the folded text takes {}, since each line has a whole stack; --depth N limits those",
@@ -236,7 +241,12 @@ pub fn write_flamegraph(
     depth: Option<usize>,
     out: &mut impl Write,
 ) -> Result<()> {
-    let (mut stacks, weight) = gather(reading, weight, depth.unwrap_or(PICTURE_DEPTH), true)?;
+    let (mut stacks, weight) = gather(
+        reading,
+        weight,
+        depth.unwrap_or(PICTURE_DEPTH),
+        Inline::UnlessRefused,
+    )?;
     let mut depths = Vec::with_capacity(stacks.nodes.len());
     stacks.nodes.iter().for_each(|node| {
         depths.push(

@@ -194,10 +194,7 @@ pub fn write(
     let mut instructions = 0;
     reading.walk(
         &reading.selection,
-        Needs {
-            inline: true,
-            ..Needs::CALLS
-        },
+        Needs::INLINED_CALLS,
         |context, event| {
             if let (Event::Run(run), None) = (event, reading.start) {
                 instructions += u64::from(run.instructions);

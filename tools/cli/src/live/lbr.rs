@@ -157,7 +157,7 @@ fn watch(args: RunArgs) -> Result<ExitCode> {
     let status = lbr::run(&options, &note, &mut |snapshot| {
         branches::print(snapshot, args.format.json, args.format.own_frames)
     });
-    let line = PerfLine::for_lbr(&options.scope, args.kernel, options.output.as_deref());
+    let line = || PerfLine::for_lbr(&options.scope, args.kernel, options.output.as_deref());
     Ok(exit_code(offering(line, status)?).into())
 }
 

@@ -130,12 +130,18 @@ impl fmt::Display for PerfLine {
 }
 
 /// Lets `explained` offer `line`, if the module turns out to be missing.
-pub fn offering<T>(line: Option<PerfLine>, result: anyhow::Result<T>) -> anyhow::Result<T> {
-    result.map_err(|error| match (line, error.downcast_ref()) {
-        (Some(line), Some(refusal)) if super::diagnosis::lacks_module(refusal) => {
-            error.context(line)
+pub fn offering<T>(
+    line: impl FnOnce() -> Option<PerfLine>,
+    result: anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    result.map_err(|error| {
+        let lacks_module = error
+            .downcast_ref()
+            .is_some_and(super::diagnosis::lacks_module);
+        match lacks_module.then(line).flatten() {
+            Some(line) => error.context(line),
+            None => error,
         }
-        _ => error,
     })
 }
 

@@ -136,7 +136,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
     options.snapshots = args.snapshots.unwrap_or(1);
 
     let summary = hypertrace_record::record(&options, &note);
-    let summary = offering(PerfLine::for_pt(&options), summary)?;
+    let summary = offering(|| PerfLine::for_pt(&options), summary)?;
     warn_of_losses(&summary);
     if let Some(failure) = summary.failure {
         return Err(failure);

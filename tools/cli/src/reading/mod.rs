@@ -53,6 +53,14 @@ pub fn describe_thread(thread: &Thread) -> String {
     }
 }
 
+/// When a walk has frames for inlined functions. Selecting one of them adds them too.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Inline {
+    Never,
+    OnRequest,
+    UnlessRefused,
+}
+
 /// What a command needs of a walk.
 #[derive(Clone, Copy)]
 pub struct Needs {
@@ -60,10 +68,7 @@ pub struct Needs {
     pub blocks: bool,
     /// Every call since the start of the trace.
     pub stacks: bool,
-    /// Frames for inlined functions, unless the user has chosen.
-    pub inline: bool,
-    /// Whether the user has that choice.
-    pub heeds_inline: bool,
+    pub inline: Inline,
     /// Whether to warn of gaps, since the output cannot show them.
     pub warning_of_gaps: bool,
 }
@@ -72,13 +77,20 @@ impl Needs {
     pub const CALLS: Self = Self {
         blocks: false,
         stacks: true,
-        inline: false,
-        heeds_inline: true,
+        inline: Inline::OnRequest,
         warning_of_gaps: false,
     };
     pub const BLOCKS: Self = Self {
         blocks: true,
         stacks: false,
+        ..Self::CALLS
+    };
+    pub const BLOCKS_IN_REAL_FRAMES: Self = Self {
+        inline: Inline::Never,
+        ..Self::BLOCKS
+    };
+    pub const INLINED_CALLS: Self = Self {
+        inline: Inline::UnlessRefused,
         ..Self::CALLS
     };
 }
@@ -178,10 +190,11 @@ impl Reading {
         };
         let mut options: Options = self.options;
         (options.blocks, options.stacks) = (needs.blocks, needs.stacks);
-        options.inline = self
-            .inline
-            .filter(|_| needs.heeds_inline)
-            .unwrap_or(needs.inline);
+        options.inline = match needs.inline {
+            Inline::Never => false,
+            Inline::OnRequest => self.inline == Some(true),
+            Inline::UnlessRefused => self.inline != Some(false),
+        };
         if self.show_progress && io::stderr().is_terminal() {
             options.progress = Some(&advance);
         }
@@ -262,23 +275,6 @@ impl Reading {
             })?;
             Ok(((), seen))
         })
-    }
-
-    /// The same without frames for inlined functions, unless one of them is selected.
-    pub fn walk_real_frames<'t>(
-        &'t self,
-        selection: &Selection,
-        needs: Needs,
-        visit: impl FnMut(&Context<'_, 't>, &Event<'t>) -> io::Result<()>,
-    ) -> Result<()> {
-        self.walk(
-            selection,
-            Needs {
-                heeds_inline: false,
-                ..needs
-            },
-            visit,
-        )
     }
 
     /// The same for the user's selection, on all the threads.
@@ -371,14 +367,17 @@ impl Reading {
         }
     }
 
-    /// The LBR samples of the selection, or the `last` of them.
-    pub fn samples(&self, last: Option<u64>) -> Result<impl Iterator<Item = Sample<'_>>> {
+    /// The LBR samples of the selection, whose `last` counts them.
+    pub fn samples(&self) -> Result<impl Iterator<Item = Sample<'_>>> {
         ensure!(
             !self.selection.slowest,
             "LBR samples do not tell how long a call took"
         );
         let all = || self.trace.samples(&self.selection);
-        let skipped = last.map_or(0, |last| all().count().saturating_sub(last as usize));
+        let skipped = match self.selection.last {
+            Some(Last::Instructions(last)) => all().count().saturating_sub(last as usize),
+            _ => 0,
+        };
         Ok(all().skip(skipped))
     }
 

@@ -8,7 +8,7 @@ use hypertrace_trace::{Context, Entry, Event, Fold, Function};
 use super::cost::Meter;
 use super::profile::FunctionProfile;
 use crate::labels::ByIndex;
-use crate::reading::{Needs, Reading};
+use crate::reading::{Inline, Needs, Reading};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Relation {
@@ -87,7 +87,7 @@ pub fn find<'t>(
         reading.fold(
             Needs {
                 inline,
-                warning_of_gaps: !inline,
+                warning_of_gaps: inline == Inline::OnRequest,
                 ..Needs::CALLS
             },
             make,
@@ -95,9 +95,9 @@ pub fn find<'t>(
         )
     };
     let was_found = |folds: &[Relatives]| folds.iter().any(|fold| fold.was_found);
-    let mut folds = pass(false)?;
+    let mut folds = pass(Inline::OnRequest)?;
     if !was_found(&folds) && reading.inline.is_none() {
-        folds = pass(true)?;
+        folds = pass(Inline::UnlessRefused)?;
     }
     ensure!(
         was_found(&folds),

@@ -24,7 +24,7 @@ struct Row<'t> {
 pub fn write(out: &mut impl Write, reading: &Reading, args: &Args, limit: usize) -> Result<()> {
     let trace = &reading.trace;
     let (mut rows, mut samples, mut branches, mut unnamed) = (HashMap::default(), 0u64, 0u64, 0u64);
-    for sample in reading.samples(args.reading.choice.last)? {
+    for sample in reading.samples()? {
         samples += 1;
         for branch in &sample.branches {
             branches += 1;

@@ -7,10 +7,6 @@ use std::io::{self, Read, Seek};
 use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
-pub fn hex(bytes: &[u8]) -> String {
-    bytes.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// Creates the file in one step, so that nobody meets half of it, and for its owner's eyes only.
 pub fn replace_file(path: &Path, mut content: impl Read) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(path.with_file_name(""))?;
@@ -30,7 +26,10 @@ impl Cache {
     /// The link that leads to the folder of a build id.
     fn link(&self, build_id: &[u8]) -> PathBuf {
         let (first, rest) = build_id.split_at(build_id.len().min(1));
-        self.0.join(".build-id").join(hex(first)).join(hex(rest))
+        self.0
+            .join(".build-id")
+            .join(hex::encode(first))
+            .join(hex::encode(rest))
     }
 
     pub fn has(&self, build_id: &[u8], name: &str) -> bool {
@@ -69,7 +68,7 @@ impl Cache {
         let plain = path
             .components()
             .filter(|part| matches!(part, std::path::Component::Normal(_)));
-        let relative = plain.collect::<PathBuf>().join(hex(build_id));
+        let relative = plain.collect::<PathBuf>().join(hex::encode(build_id));
         create(&self.folder(&relative)?.join(name))?;
         fs::create_dir_all(link.parent().unwrap_or(&self.0))?;
         let _ = fs::remove_file(&link);

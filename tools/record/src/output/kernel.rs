@@ -14,7 +14,7 @@ use hypertrace_perfdata::write::Records;
 use hypertrace_trace::Search;
 use rangemap::RangeSet;
 
-use super::cache::{Cache, hex, replace_file};
+use super::cache::{Cache, replace_file};
 use super::generated::{REST_FACTOR, Urgency};
 use super::unnamed::UnnamedCode;
 use crate::system::kallsyms::{KERNEL, Kallsyms};
@@ -159,7 +159,7 @@ impl KernelCode {
         }
         if let (Some(cache), Some(id)) = (cache, build_id()) {
             let folder = Path::new("[kernel.kcore]")
-                .join(hex(&id))
+                .join(hex::encode(&id))
                 .join(format!("{:x}", text.start));
             if let Err(error) = cache
                 .folder(&folder)

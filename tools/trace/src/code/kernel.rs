@@ -13,7 +13,7 @@ use hypertrace_perfdata::extra::Window;
 use super::binary::Binary;
 use super::bytes::Bytes;
 use super::module::{Identity, Module};
-use super::search::{Search, hex};
+use super::search::Search;
 use super::space::{Captured, Content, Cuts, Mapping, Space, span};
 use super::symbols::{Symbol, parse_kallsyms};
 use super::timeline::Span;
@@ -109,7 +109,7 @@ impl Kernel {
                 .cache
                 .as_ref()?
                 .join("[kernel.kcore]")
-                .join(hex(&self.build_id));
+                .join(hex::encode(&self.build_id));
             let folders = fs::read_dir(copies)
                 .ok()?
                 .flatten()

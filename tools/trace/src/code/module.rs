@@ -14,7 +14,7 @@ use super::binary::Binary;
 use super::dwarf::Dwarf;
 use super::kernel_file::KernelFile;
 use super::names;
-use super::search::{Search, hex};
+use super::search::Search;
 use super::symbols::{Symbol, Table};
 
 pub(crate) const VDSO: &str = "[vdso]";
@@ -186,7 +186,7 @@ impl Module {
                 Ok(_) => {
                     problem = Some(format!(
                         "{path} has changed since it was recorded with build id {}",
-                        hex(wanted)
+                        hex::encode(wanted)
                     ));
                 }
                 Err(error) if error.kind() == io::ErrorKind::NotFound => {}

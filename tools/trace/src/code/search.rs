@@ -28,14 +28,14 @@ impl Default for Search {
     }
 }
 
-pub(crate) fn hex(build_id: &[u8]) -> String {
-    build_id.iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
 /// `folder/.build-id/ab/cdef`, followed by `suffix`.
 fn by_build_id(folder: &Path, build_id: &[u8], suffix: &str) -> Option<PathBuf> {
     let (first, rest) = build_id.split_at_checked(1)?;
-    Some(folder.join(format!(".build-id/{}/{}{suffix}", hex(first), hex(rest))))
+    Some(folder.join(format!(
+        ".build-id/{}/{}{suffix}",
+        hex::encode(first),
+        hex::encode(rest)
+    )))
 }
 
 fn beneath(folder: &Path, path: &Path) -> PathBuf {

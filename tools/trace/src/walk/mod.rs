@@ -2,6 +2,7 @@
 
 //! Walks through a trace in the order of time, with each thread's call stack.
 
+mod absence;
 mod block;
 mod coroutines;
 mod event;
