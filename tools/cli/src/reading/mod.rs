@@ -118,6 +118,7 @@ struct Watched<F>(F, Seen);
 impl<'t, F: Fold<'t>> Fold<'t> for Watched<F> {
     type Part = (F::Part, Seen);
     const SLICE: usize = F::SLICE;
+    const SUMS: bool = F::SUMS;
 
     #[inline(always)]
     fn event(&mut self, context: &Context<'_, 't>, event: &Event<'t>) {

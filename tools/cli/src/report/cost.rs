@@ -66,6 +66,13 @@ impl Meter {
         self.frames.push((self.cost, key.map(|key| key as u32)));
     }
 
+    /// Whether a call with this key is open.
+    #[inline(always)]
+    pub fn is_counting(&self, key: usize) -> bool {
+        let word = self.active.get(key / 64);
+        word.is_some_and(|word| word >> (key % 64) & 1 != 0)
+    }
+
     /// The cost of the call that ends, unless it is part of another with its key.
     #[inline(always)]
     pub fn leave(&mut self) -> Option<Cost> {

@@ -140,8 +140,18 @@ pub struct Profile<'t> {
     pub gaps: BTreeMap<(Cause, Option<&'t str>), GapTotals>,
 }
 
+#[inline(always)]
+fn row<'f, 't>(
+    functions: &'f mut ByIndex<FunctionProfile<'t>>,
+    context: &Context<'_, 't>,
+    index: usize,
+) -> &'f mut FunctionProfile<'t> {
+    functions.get(index, || FunctionProfile::new(context.function(index)))
+}
+
 impl<'t> Fold<'t> for Profile<'t> {
     type Part = ();
+    const SUMS: bool = true;
 
     #[inline(always)]
     fn event(&mut self, context: &Context<'_, 't>, event: &Event<'t>) {
@@ -152,21 +162,21 @@ impl<'t> Fold<'t> for Profile<'t> {
             let totals = self.gaps.entry((gap.cause, module)).or_default();
             totals.add(1, gap.bytes.unwrap_or(0), gap.duration.unwrap_or(0));
         }
-        let Some(function) = context.stack.last().map(|frame| frame.function) else {
+        let Some(frame) = context.stack.last() else {
             return;
         };
         let (_, meter) = self.threads.get(context.thread.index(), || {
             (context.thread, Meter::default())
         });
-        let profile = self
-            .functions
-            .get(function.index(), || FunctionProfile::new(function));
+        let functions = &mut self.functions;
         match *event {
             Event::Enter(entry) => {
-                profile.calls += u64::from(entry != Entry::Ongoing);
-                meter.enter(Some(function.index()));
+                row(functions, context, frame.index()).calls += u64::from(entry != Entry::Ongoing);
+                meter.enter(Some(frame.index()));
             }
+            Event::Unframed(index) => row(functions, context, index).calls += 1,
             Event::Leave { duration } => {
+                let profile = row(functions, context, frame.index());
                 if let Some(cost) = meter.leave() {
                     profile.total = profile.total.plus(cost);
                 }
@@ -176,7 +186,14 @@ impl<'t> Fold<'t> for Profile<'t> {
             }
             _ => {
                 meter.cost.add(event);
-                profile.own.add(event);
+                let mut innermost = frame.index();
+                for &index in context.unframed {
+                    innermost = index as usize;
+                    if !meter.is_counting(innermost) {
+                        row(functions, context, innermost).total.add(event);
+                    }
+                }
+                row(functions, context, innermost).own.add(event);
             }
         }
     }

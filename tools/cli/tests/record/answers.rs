@@ -126,6 +126,9 @@ const INLINED: Case = Case("inlined", "record frames -- ./ledger", |run| {
         ],
         [0, 1, 300]
     );
+    // Under a selection every inlined function gets a frame, and otherwise few do.
+    let sums = |selection| run.value(&format!("hypertrace report frames.data --json {selection}"));
+    assert_eq!(sums("--inline"), sums("--inline --time 0.."));
     run.report("frames --function audit")
         .has(&[("ledger::audit", 1), ("ledger::handle", 0)]);
     run.shows(

@@ -11,6 +11,9 @@ use super::dwarf::Reader;
 use super::lines::{SourceLine, frames_at, function_name, source_line};
 use super::{Code, Module, Role, View};
 
+/// Functions that are inlined more deeply count as the one around them.
+const MOST_LEVELS: usize = u8::MAX as usize;
+
 /// Where a block stands among inlined functions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Nesting {
@@ -21,8 +24,36 @@ pub(crate) struct Nesting {
 }
 
 impl Nesting {
+    #[inline(always)]
     pub fn begins(self, level: usize) -> bool {
         self.beginnings >> level.min(31) & 1 != 0
+    }
+
+    /// The outermost level whose first instruction this is.
+    #[inline(always)]
+    pub fn first_level_begun(self) -> Option<usize> {
+        (self.beginnings != 0).then_some(self.beginnings.trailing_zeros() as usize)
+    }
+
+    /// The same scope, at none of its first instructions.
+    #[inline(always)]
+    pub fn ongoing(scope: u32) -> Self {
+        Self {
+            scope,
+            beginnings: 0,
+        }
+    }
+
+    pub fn to_bits(self) -> u64 {
+        u64::from(self.beginnings) << 32 | u64::from(self.scope)
+    }
+
+    #[inline(always)]
+    pub fn from_bits(bits: u64) -> Self {
+        Self {
+            scope: bits as u32,
+            beginnings: (bits >> 32) as u32,
+        }
     }
 }
 
@@ -30,6 +61,8 @@ impl Nesting {
 pub(crate) struct Scope {
     /// The scopes around it and itself, the outermost first, each with its function.
     pub chain: Box<[(u32, u32)]>,
+    /// Each function of the chain once, with the innermost last.
+    pub functions: Box<[u32]>,
     /// Its first instruction, as the debug information has it.
     entry: u64,
     pub call: Option<SourceLine>,
@@ -122,9 +155,12 @@ impl Code {
             .scopes
             .insert((real, frames.last()?.dw_die_offset?), 0);
         let mut outer = 0;
-        for pair in frames.windows(2).rev() {
+        for (level, pair) in frames.windows(2).rev().enumerate() {
             let (frame, caller, die) = (&pair[0], &pair[1], pair[0].dw_die_offset?);
             outer = *known.scopes.entry((real, die)).or_insert_with(|| {
+                if level >= MOST_LEVELS {
+                    return outer;
+                }
                 let name = function_name(frame);
                 let add = |(_, name): &(usize, String)| {
                     self.add_function(Role::Inlined, module, address, 0, &[name.as_str().into()])
@@ -136,8 +172,11 @@ impl Code {
                 let entry = entry_of(unit, die).unwrap_or(probe);
                 let at_entry = frames_at(lines, entry).find(|it| it.dw_die_offset == Some(die));
                 let around = self.scope(outer).map_or(&[][..], |outer| &outer.chain);
+                let others = self.scope(outer).into_iter().flat_map(|it| &it.functions);
+                let others = others.copied().filter(|&other| other != function);
                 let scope = |index| Scope {
                     chain: [around, &[(index as u32 + 1, function)]].concat().into(),
+                    functions: others.chain([function]).collect(),
                     entry,
                     call: caller.location.as_ref().and_then(source_line),
                     first: at_entry.and_then(|frame| source_line(&frame.location?)),

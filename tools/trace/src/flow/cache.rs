@@ -7,7 +7,7 @@ use std::hash::BuildHasher;
 use std::mem::MaybeUninit;
 use std::ops::Index;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicUsize};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, AtomicUsize};
 use std::sync::{Arc, Mutex, PoisonError};
 
 use foldhash::HashMap;
@@ -16,7 +16,7 @@ use hypertrace_x86::Instructions;
 use memmap2::MmapMut;
 
 use super::block::{Block, Decoder, End, MAX_BLOCK};
-use crate::code::{Code, View};
+use crate::code::{Code, Nesting, View};
 
 pub(super) const NO_BLOCK: u32 = 0;
 /// How many blocks are cached, at about 120 bytes each, before all are forgotten.
@@ -49,6 +49,8 @@ struct Node {
 struct Slab {
     nodes: MmapMut,
     hops: MmapMut,
+    /// The blocks' nestings again, apart so that only walks that want them load them.
+    nestings: MmapMut,
     used: AtomicUsize,
     by_address: [Mutex<HashMap<Key, u32>>; SHARDS],
 }
@@ -64,6 +66,7 @@ impl Slab {
         Arc::new(Self {
             nodes: zeros(size_of::<Node>()),
             hops: zeros(size_of::<Hop>()),
+            nestings: zeros(size_of::<AtomicU64>()),
             used: AtomicUsize::new(NO_BLOCK as usize + 1),
             by_address: std::array::from_fn(|_| Mutex::default()),
         })
@@ -82,6 +85,12 @@ impl Slab {
         unsafe { &*self.hops.as_ptr().cast() }
     }
 
+    #[inline(always)]
+    fn nestings(&self) -> &[AtomicU64; CAPACITY] {
+        // SAFETY: As for the nodes.
+        unsafe { &*self.nestings.as_ptr().cast() }
+    }
+
     fn add(&self, block: Block) -> Option<u32> {
         let index = self.used.fetch_add(1, Relaxed);
         let (node, hop) = (self.nodes().get(index)?, &self.hops()[index]);
@@ -90,6 +99,9 @@ impl Slab {
         hop.instructions.store(block.instructions, Relaxed);
         hop.outcomes
             .store(u8::from(block.end == End::Conditional), Relaxed);
+        if block.nesting != Nesting::default() {
+            self.nestings()[index].store(block.nesting.to_bits(), Relaxed);
+        }
         Some(index as u32)
     }
 }
@@ -212,7 +224,7 @@ impl<'t> Blocks<'t> {
         }
         self.slab.nodes()[from as usize].links[link].store(to, Release);
         let (block, next) = (&self[from], &self[to]);
-        let place = |block: &Block| (block.function, block.nesting.scope, block.view, block.bits);
+        let place = |block: &Block| (block.function, block.view, block.bits);
         let links: &[usize] = match block.end {
             _ if place(block) != place(next) => &[],
             End::Conditional => &[link],
@@ -232,6 +244,12 @@ impl<'t> Blocks<'t> {
     #[inline(always)]
     pub(super) fn hops(&self) -> &[Hop] {
         self.slab.hops()
+    }
+
+    /// The nesting of a block that a hop has led to.
+    #[inline(always)]
+    pub(super) fn nesting(&self, index: u32) -> Nesting {
+        Nesting::from_bits(self.slab.nestings()[index as usize].load(Relaxed))
     }
 
     /// The first block from `block` on that ends in more than a direct branch, or one far along,

@@ -5,7 +5,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::block::{Block, End};
-use super::cache::{Blocks, Hop, NO_BLOCK};
+use super::cache::{Blocks, NO_BLOCK};
 use super::clock::Clock;
 use super::cycle::CycleCheck;
 use super::errata::Errata;
@@ -15,6 +15,10 @@ use super::segment::Segment;
 use super::signals::{Signal, Signals};
 use super::step::{Branch, Step, Writer};
 use crate::Cause;
+use crate::code::Nesting;
+
+/// How often the inlined functions may change during one series of hops.
+const NESTS: usize = 32;
 
 #[derive(Clone, Copy)]
 pub(super) enum State {
@@ -62,6 +66,8 @@ pub(super) struct Follower<'t> {
     pub cycle: CycleCheck,
     pub losses: Losses,
     state: State,
+    /// Those changes, each with the instructions before it.
+    nests: [(u64, Nesting); NESTS],
 }
 
 impl<'t> Follower<'t> {
@@ -78,6 +84,7 @@ impl<'t> Follower<'t> {
             cycle: CycleCheck::default(),
             losses: Losses::default(),
             state: State::New,
+            nests: Default::default(),
         }
     }
 
@@ -135,7 +142,11 @@ impl<'t> Follower<'t> {
         loop {
             self.out.enter(&blocks[current]);
             if !self.out.blocks && !self.signals.clock.moved && self.ahead.is_none() {
-                current = self.hop(&bytes[..self.segment.size], blocks.hops(), current);
+                let bytes = &bytes[..self.segment.size];
+                current = match self.out.inline {
+                    true => self.hop::<true>(bytes, blocks, current),
+                    false => self.hop::<false>(bytes, blocks, current),
+                };
             }
             let block = blocks[current];
             if self.out.steps.len() >= limit {
@@ -229,7 +240,8 @@ impl<'t> Follower<'t> {
     /// Follows the flow while it stays in known blocks of one function, and only needs short TNT
     /// packets. The outcomes index a table, so our own branches do not depend on them.
     #[inline(always)]
-    fn hop(&mut self, bytes: &[u8], hops: &[Hop], mut current: u32) -> u32 {
+    fn hop<const INLINE: bool>(&mut self, bytes: &[u8], blocks: &Blocks, mut current: u32) -> u32 {
+        let (hops, mut scope, mut nests) = (blocks.hops(), self.out.scope, 0);
         let (mut taken, mut outcomes, mut instructions, mut used) =
             (self.taken, self.outcomes, 0, 0);
         while let Some(hop) = hops.get(current as usize) {
@@ -246,6 +258,21 @@ impl<'t> Follower<'t> {
             let uses = hop.outcomes.load(Relaxed);
             (current, outcomes, used) = (next, outcomes - uses, used | uses);
             instructions += u64::from(hop.instructions.load(Relaxed));
+            if INLINE {
+                // Written each time and kept only at a change, which is hard to predict.
+                let nesting = blocks.nesting(next);
+                let changes = std::mem::replace(&mut scope, nesting.scope) != nesting.scope;
+                self.nests[nests] = (instructions, nesting);
+                nests += usize::from(changes);
+                instructions = std::hint::select_unpredictable(changes, 0, instructions);
+                if nests == NESTS {
+                    break;
+                }
+            }
+        }
+        for &(before, nesting) in &self.nests[..nests] {
+            self.out.instructions += before;
+            self.out.nest(nesting);
         }
         (self.taken, self.outcomes) = (taken, outcomes);
         self.out.instructions += instructions;

@@ -52,8 +52,11 @@ pub(crate) enum Step {
         function: u32,
         is_entry: bool,
     },
-    /// The flow is now in these inlined functions.
-    Nest(Nesting),
+    /// After `before` more instructions, the flow is in these inlined functions.
+    Nest {
+        before: u32,
+        nesting: Nesting,
+    },
     /// The last branch led to a function that switches stacks, so no stride may include it.
     Fence,
     /// The flow is at `to`: it `arrived` by a branch that was not seen, or was on its way.
@@ -89,10 +92,10 @@ pub(super) struct Writer<'t> {
     pub steps: Vec<Step>,
     /// Whether each block gets a step of its own.
     pub blocks: bool,
+    /// Whether inlined functions are wanted.
+    pub inline: bool,
     /// The innermost inlined function that the stack is known to have.
-    scope: u32,
-    /// What `scope` is after a branch to another frame.
-    scope_after_branch: u32,
+    pub scope: u32,
     /// Instructions that no step counts yet.
     pub instructions: u64,
     time: u64,
@@ -122,7 +125,7 @@ impl<'t> Writer<'t> {
             steps: Vec::new(),
             blocks: options.blocks,
             scope: 0,
-            scope_after_branch: if options.inline { UNKNOWN_SCOPE } else { 0 },
+            inline: options.inline,
             instructions: 0,
             time: 0,
             lag,
@@ -157,9 +160,24 @@ impl<'t> Writer<'t> {
     #[inline(always)]
     pub fn enter(&mut self, block: &Block) {
         if block.nesting.scope != self.scope {
-            self.scope = block.nesting.scope;
-            self.push(Step::Nest(block.nesting));
+            self.nest(block.nesting);
         }
+    }
+
+    #[inline(always)]
+    pub fn nest(&mut self, nesting: Nesting) {
+        if self.instructions > u32::MAX.into() {
+            self.flush();
+        }
+        let before = std::mem::take(&mut self.instructions) as u32;
+        self.scope = nesting.scope;
+        self.steps.push(Step::Nest { before, nesting });
+    }
+
+    /// After a branch to another frame, only the stack knows what is inlined there.
+    #[inline(always)]
+    fn forget_scope(&mut self) {
+        self.scope = if self.inline { UNKNOWN_SCOPE } else { 0 };
     }
 
     #[inline(always)]
@@ -256,7 +274,7 @@ impl<'t> Writer<'t> {
     }
 
     pub fn start(&mut self, arrived: bool, to: &Block) {
-        self.scope = self.scope_after_branch;
+        self.forget_scope();
         self.push(Step::Start {
             arrived,
             to: to.address,
@@ -300,7 +318,7 @@ impl<'t> Writer<'t> {
             function,
             is_entry,
         });
-        self.scope = self.scope_after_branch;
+        self.forget_scope();
         if to.is_switch {
             self.steps.push(Step::Fence);
         }

@@ -79,7 +79,10 @@ impl Strides<'_> {
         else {
             match step {
                 Step::Run { .. } => self.present.runs = true,
-                Step::Nest(_) => self.present.nest = Some(index),
+                Step::Nest { before, .. } => {
+                    self.present.runs |= *before > 0;
+                    self.present.nest = Some(index);
+                }
                 _ => return false,
             }
             return true;

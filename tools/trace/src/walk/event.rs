@@ -33,6 +33,9 @@ pub enum Event<'t> {
         /// The value that it wrote.
         payload: u64,
     },
+    /// The flow reached the first instruction of the inlined function with this index, which has no
+    /// frame. Only a fold that [sums](crate::Fold::SUMS) gets these.
+    Unframed(usize),
     /// A snapshot begins. All stacks are empty, and the time may go back.
     Snapshot(&'t Snapshot),
 }
@@ -76,6 +79,19 @@ pub struct Run {
     /// The size of them all in bytes. Likewise.
     pub size: u8,
     pub(crate) bits: u8,
+}
+
+impl Run {
+    /// Instructions that need not be one block.
+    #[inline(always)]
+    pub(super) fn counted(instructions: u32) -> Self {
+        Self {
+            instructions,
+            address: 0,
+            size: 0,
+            bits: 0,
+        }
+    }
 }
 
 /// Why a part of the flow is unknown.
@@ -177,6 +193,12 @@ pub struct Frame<'t> {
 }
 
 impl Frame<'_> {
+    /// The [index](Function::index) of its function.
+    #[inline(always)]
+    pub fn index(&self) -> usize {
+        self.index as usize
+    }
+
     /// How it came to be.
     pub fn entry(&self) -> Entry {
         self.entry
@@ -205,6 +227,9 @@ pub struct Context<'a, 't> {
     pub time: Option<u64>,
     /// The thread's calls, the outermost first.
     pub stack: &'a [Frame<'t>],
+    /// The indices of the inlined functions that the flow is in and that have no frame, each once
+    /// and the innermost last. Only a fold that [sums](crate::Fold::SUMS) gets any.
+    pub unframed: &'t [u32],
     /// The state of the code, as a key for caches.
     pub view: View,
     /// Whether the thread has left the traced code by a system call or an interrupt.
@@ -218,6 +243,13 @@ impl<'t> Context<'_, 't> {
     /// Names an address.
     pub fn locate(&self, address: u64) -> Location<'t> {
         self.trace.locate(self.view, address)
+    }
+
+    /// The function with this [index](Function::index), which counts as shown from now on.
+    pub fn function(&self, index: usize) -> &'t Function {
+        let function = self.trace.code.function(index as u32);
+        function.note_shown();
+        function
     }
 
     /// The same with only the first `depth` frames.

@@ -23,6 +23,10 @@ pub trait Fold<'t>: Send {
     /// How many blocks or calls a slice has, roughly. It must be a multiple of 1024.
     const SLICE: usize = 64 << 10;
 
+    /// Whether it only adds costs up. Inlined functions may then come in [`Context::unframed`] and
+    /// [`Event::Unframed`] in place of frames, which is much quicker.
+    const SUMS: bool = false;
+
     /// Takes an event, as the visitor of [`Trace::walk`](crate::Trace::walk) does.
     fn event(&mut self, context: &Context<'_, 't>, event: &Event<'t>);
 
@@ -61,6 +65,8 @@ pub(super) fn note_shown(context: &Context, event: &Event) {
 pub(super) struct Whole<F, S>(pub F, pub S);
 
 impl<'t, F: Fold<'t>, S: FnMut(F::Part) -> io::Result<()>> Visit<'t> for Whole<F, S> {
+    const SUMS: bool = F::SUMS;
+
     #[inline(always)]
     fn visit(&mut self, context: &Context<'_, 't>, event: &Event<'t>) -> io::Result<()> {
         note_shown(context, event);
@@ -81,6 +87,8 @@ impl<'t, F: Fold<'t>, S: FnMut(F::Part) -> io::Result<()>> Visit<'t> for Whole<F
 struct Share<F>(F);
 
 impl<'t, F: Fold<'t>> Visit<'t> for Share<F> {
+    const SUMS: bool = F::SUMS;
+
     #[inline(always)]
     fn visit(&mut self, context: &Context<'_, 't>, event: &Event<'t>) -> io::Result<()> {
         note_shown(context, event);

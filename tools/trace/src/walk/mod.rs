@@ -8,6 +8,7 @@ mod coroutines;
 mod event;
 mod filter;
 mod fold;
+mod inlined;
 mod lane;
 mod result;
 mod select;
@@ -84,6 +85,7 @@ impl Default for Options<'_> {
 trait Visit<'t> {
     /// Whether only the state after each slice is wanted, and not the events.
     const PLANS: bool = false;
+    const SUMS: bool = false;
 
     fn visit(&mut self, context: &Context<'_, 't>, event: &Event<'t>) -> io::Result<()>;
 

@@ -126,16 +126,8 @@ impl<'t, V: Visit<'t>> Stitcher<'_, 't, V> {
             return Ok(false);
         }
         // For the filter, which opens its window at the first event.
-        out.event(
-            &stack.frames,
-            Event::Run(Run {
-                instructions: 0,
-                address: 0,
-                size: 0,
-                bits: 0,
-            }),
-        )?;
-        if let Some(Step::Nest(nesting)) = stride.nest.map(|index| steps[index as usize]) {
+        out.event(&stack.frames, Event::Run(Run::counted(0)))?;
+        if let Some(Step::Nest { nesting, .. }) = stride.nest.map(|index| steps[index as usize]) {
             stack.nest(&mut out, nesting)?;
         }
         out.status.serial = out

@@ -10,12 +10,13 @@ use std::{io, mem};
 
 use super::Visit;
 use super::event::{Entry, Event, Frame};
+use super::inlined::Unframed;
 use super::thread::Out;
-use crate::code::{Function, Nesting, Role, is_kernel};
+use crate::code::{Function, Role, is_kernel};
 use crate::flow::{Branch, LONGEST_STRIDE};
 
 /// Deeper calls replace the last frame. An 8 MiB stack holds fewer.
-const MAX_DEPTH: usize = 1 << 19;
+pub(super) const MAX_DEPTH: usize = 1 << 19;
 /// How many frames an unwinding may cross.
 const MAX_SEARCH: usize = 1 << 14;
 
@@ -42,7 +43,7 @@ pub(super) struct Stack<'t> {
 
 impl<'t> Stack<'t> {
     #[inline(always)]
-    fn frame(
+    pub fn frame(
         &self,
         out: &Out<'_, '_, 't, impl Visit<'t>>,
         function: &'t Function,
@@ -66,7 +67,7 @@ impl<'t> Stack<'t> {
     }
 
     #[inline(always)]
-    fn enter(
+    pub fn enter(
         &mut self,
         out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         frame: Frame<'t>,
@@ -95,54 +96,12 @@ impl<'t> Stack<'t> {
         )
     }
 
-    /// Makes the inlined functions of the last call those of `nesting`.
-    #[inline]
-    pub fn nest(
+    #[inline(always)]
+    pub fn leave(
         &mut self,
         out: &mut Out<'_, '_, 't, impl Visit<'t>>,
-        nesting: Nesting,
+        ended: bool,
     ) -> io::Result<()> {
-        let code = &out.trace.code;
-        let wanted = code
-            .scope(nesting.scope)
-            .map_or(&[][..], |scope| &scope.chain);
-        let mut kept = 0;
-        while let Some(top) = self.frames.last().filter(|top| top.scope != 0) {
-            if wanted
-                .get(usize::from(top.level))
-                .is_some_and(|(scope, _)| *scope == top.scope)
-            {
-                kept = usize::from(top.level) + 1;
-                break;
-            }
-            self.leave(out, false)?;
-        }
-        if self.frames.is_empty() {
-            return Ok(());
-        }
-        for (level, &(scope, function)) in wanted.iter().enumerate().take(u8::MAX.into()).skip(kept)
-        {
-            let entry = if nesting.begins(level) {
-                Entry::Inlined
-            } else {
-                Entry::Ongoing
-            };
-            // The compiler mixes its instructions with its caller's, so it has no duration.
-            self.enter(
-                out,
-                Frame {
-                    scope,
-                    level: level as u8,
-                    called: 0,
-                    ..self.frame(out, code.function(function), entry)
-                },
-            )?;
-        }
-        Ok(())
-    }
-
-    #[inline(always)]
-    fn leave(&mut self, out: &mut Out<'_, '_, 't, impl Visit<'t>>, ended: bool) -> io::Result<()> {
         let frame = &self.frames[self.frames.len() - 1];
         let timed = ended
             && frame.entry != Entry::Ongoing
@@ -265,8 +224,10 @@ impl<'t> Stack<'t> {
                 .rfind(|frame| frame.scope == 0)
                 .is_some_and(|caller| caller.index == function)
         {
+            out.unframed = Unframed::default();
             return self.leave(out, true);
         }
+        self.frame_inlined(out)?;
         let function = out.trace.code.function(function);
         if branch == Branch::Call && is_entry && !function.role.is_switch() {
             return self.enter(

@@ -62,6 +62,7 @@ impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
             common: &mut self.common,
             filter: self.filter.as_mut(),
             visit: &mut self.visit,
+            unframed: Default::default(),
         };
         (&mut state.stack, out)
     }
@@ -216,15 +217,21 @@ impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
                         is_entry,
                     )?
                 }
-                Step::Nest(nesting) => stack.nest(&mut out, nesting)?,
+                Step::Nest { before, nesting } => {
+                    // A function without a frame must be shown, even if nothing ran in it.
+                    if before > 0 || !out.unframed.functions.is_empty() {
+                        out.event(&stack.frames, Event::Run(Run::counted(before)))?;
+                    }
+                    stack.move_inlined(&mut out, nesting)?
+                }
                 Step::Time(time) if time <= limit => {
                     lane.time = lane.time.max(time);
                     out.account(&stack.frames, lane.time)?
                 }
-                _ => return Ok(taken),
+                _ => return stack.frame_inlined(&mut out).map(|()| taken),
             }
         }
-        Ok(steps.len())
+        stack.frame_inlined(&mut out).map(|()| steps.len())
     }
 
     #[inline(never)]
@@ -272,7 +279,8 @@ impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
                     is_entry,
                 )
             }
-            Step::Nest(_) | Step::Fence => Ok(()),
+            Step::Nest { before: 0, .. } | Step::Fence => Ok(()),
+            Step::Nest { before, .. } => self.emit(lane.thread, Event::Run(Run::counted(before))),
             Step::Start {
                 arrived,
                 to,

@@ -9,6 +9,7 @@ use super::Visit;
 use super::coroutines::Suspended;
 use super::event::{Context, Event, Frame, State};
 use super::filter::{Filter, Window};
+use super::inlined::Unframed;
 use super::stack::Stack;
 use crate::code::View;
 use crate::recording::Switch;
@@ -68,6 +69,8 @@ pub(super) struct Out<'a, 's, 't, V> {
     pub common: &'a mut Common<'t>,
     pub filter: Option<&'a mut Filter<'s>>,
     pub visit: &'a mut V,
+    /// The inlined function that the flow is in, while that has no frame.
+    pub unframed: Unframed<'t>,
 }
 
 impl<'t, V: Visit<'t>> Out<'_, '_, 't, V> {
@@ -86,6 +89,7 @@ impl<'t, V: Visit<'t>> Out<'_, '_, 't, V> {
             cpu,
             time: Some(time).filter(|&time| time != 0),
             stack,
+            unframed: self.unframed.functions,
             view,
             in_untraced_kernel,
             trace: self.trace,
