@@ -18,7 +18,7 @@ const MACHINE_FAILED: u8 = 125;
 #[derive(clap::Args)]
 #[command(after_help = "\
 The command runs as root, with the host's files visible. What it writes is kept only in the \
-current folder and in those given to --share.
+current folder, in those given to --share, and in ~/.debug, where recorders save binaries.
 
 The exit status is the command's; 124 after --timeout; 125 if the guest failed or its kernel \
 warned or crashed. On a terminal, Ctrl-] ends the guest.")]
@@ -118,6 +118,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     machine.suspend = args.suspend;
     machine.wake_every = args.wake_every;
     machine.shares = args.share;
+    machine.build_id_cache = hypertrace_trace::Search::default()
+        .cache
+        .filter(|_| machine.model);
     machine.console = args.console;
     machine.expect_crash = args.expect_crash;
     machine.timeout = args.timeout;

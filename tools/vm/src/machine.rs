@@ -3,7 +3,7 @@
 //! A guest's description, and the verdict on its run.
 
 use std::ffi::OsString;
-use std::fs::File;
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, thread};
@@ -50,6 +50,9 @@ pub struct Machine {
     pub wake_every: Option<Duration>,
     /// Host folders that the guest may write to, besides the current one.
     pub shares: Vec<PathBuf>,
+    /// Where recorders keep binaries. It is created and shared if possible, so that their files
+    /// decode after the guest has gone.
+    pub build_id_cache: Option<PathBuf>,
     /// A file that receives the serial console.
     pub console: Option<PathBuf>,
     /// Whether the kernel is meant to warn, oops or panic, so that anything else is the failure.
@@ -84,6 +87,7 @@ impl Default for Machine {
             suspend: false,
             wake_every: None,
             shares: Vec::new(),
+            build_id_cache: None,
             console: None,
             expect_crash: false,
             timeout: None,
@@ -228,6 +232,13 @@ impl Machine {
                 "cannot share {share:?}: the guest needs its own"
             );
             folders.push(folder);
+        }
+        if let Some(cache) = &self.build_id_cache
+            && !folders.iter().any(|shared| cache.starts_with(shared))
+        {
+            // A home that cannot be written to is no reason to refuse a guest.
+            let cache = fs::create_dir_all(cache).and_then(|()| cache.canonicalize());
+            folders.extend(cache.ok().filter(|cache| !is_reserved(cache)));
         }
         folders.sort();
         folders.dedup_by(|inner, outer| inner.starts_with(outer));

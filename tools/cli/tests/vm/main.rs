@@ -70,6 +70,18 @@ fn streams_status_and_files_reach_the_host() {
 }
 
 #[test]
+fn a_program_that_only_the_guest_had_decodes_on_the_host() {
+    let scratch = Scratch::new();
+    scratch.compile("once", "void leaf(void) {} int main() { leaf(); }", &[]);
+    let calls = scratch.host(
+        "mkdir work; mv once work; cd work
+        hypertrace vm -- sh -c 'mv once /tmp; hypertrace record -- /tmp/once'
+        hypertrace decode --function leaf",
+    );
+    assert!(calls.contains("leaf (once)"), "{calls}");
+}
+
+#[test]
 fn an_interrupt_and_a_closed_pipe_reach_the_command() {
     let scratch = Scratch::new();
     let script = "trap 'echo caught; exec yes' INT; echo ready; while :; do sleep 1; done";
