@@ -147,6 +147,12 @@ impl Moment {
         }) {
             story.say("  (any older frames began before the trace)");
         }
+        story.json["gap_in_stack"] = history.spans_gap(call).into();
+        if history.spans_gap(call) {
+            story.say(
+                "  (there are gaps since the oldest began, so frames may be missing or stale)",
+            );
+        }
         let handler_of = |call: usize| {
             history
                 .chain(Some(call))

@@ -86,6 +86,13 @@ pub fn explain(reading: &Reading, snapshot: &Snapshot, thread: &Thread) -> Resul
         story.json["snapshot"],
     ) = (json!(name), json!(result), json!(snapshot.number));
 
+    story.json["gap_in_stack"] = history.spans_gap(last).into();
+    if history.spans_gap(last) {
+        story.say(
+            "Beware: the trace of the call has gaps, which may hide where the result came from.",
+        );
+    }
+
     let mut blocks = blocks_of(&history, root);
     let mut found = origin(trace, &history, &blocks, Some(result));
     // A wrapper of the C library only passes on what the kernel chose.

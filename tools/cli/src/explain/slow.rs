@@ -280,7 +280,11 @@ impl<'a, 't> Tree<'a, 't> {
                     format!("ran this, which {sharers} of the others did")
                 }
                 Part::Function(_) if own.calls > 2 * usual.calls => {
-                    format!("called this {} times, not {}", own.calls, usual.calls)
+                    format!(
+                        "called this {}, not {}",
+                        count(own.calls, "time"),
+                        usual.calls
+                    )
                 }
                 Part::Function(_) if own.instructions > usual.instructions => format!(
                     "ran {} instructions here, not {}",

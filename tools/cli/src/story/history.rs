@@ -36,6 +36,8 @@ pub struct History<'t> {
     /// The last call that began or ran. The end of a walk leaves all the frames.
     pub last: Option<usize>,
     pub has_gap_at_end: bool,
+    /// How many calls had begun before the last gap.
+    calls_before_gap: usize,
 }
 
 impl<'t> History<'t> {
@@ -64,7 +66,9 @@ impl<'t> History<'t> {
                 });
                 self.last = self.present;
             }
-            (Event::Gap(_), ..) => self.has_gap_at_end = true,
+            (Event::Gap(_), ..) => {
+                (self.has_gap_at_end, self.calls_before_gap) = (true, self.calls.len())
+            }
             _ => {}
         }
     }
@@ -72,6 +76,15 @@ impl<'t> History<'t> {
     /// `call` and its callers.
     pub fn chain(&self, call: Option<usize>) -> impl Iterator<Item = usize> {
         std::iter::successors(call, |&call| self.calls[call].caller)
+    }
+
+    /// Whether a gap came while a frame of `call`'s stack was open, be it before the history.
+    pub fn spans_gap(&self, call: Option<usize>) -> bool {
+        let losses = self.calls.last().map(|call| call.frame.losses());
+        self.chain(call).last().is_some_and(|outermost| {
+            outermost < self.calls_before_gap
+                || Some(self.calls[outermost].frame.losses()) != losses
+        })
     }
 
     /// The address of the last instruction of a block, and what that does.

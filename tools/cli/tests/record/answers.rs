@@ -32,6 +32,7 @@ const CRASH: Case = Case(
             let (signal, stack) = (&story["signal"], story["stack"].as_array().unwrap());
             assert_eq!([&signal["signal"], &signal["address"], &story["killed_by"]], ["SIGSEGV", "0x18", "SIGSEGV"], "{name}");
             assert_ne!(signal["tid"], signal["pid"]);
+            assert_eq!(story["gap_in_stack"], false, "{name}");
             assert_eq!([&stack[0]["function"], &stack[1]["function"], &stack[2]["function"]], ["peek", "descend", "victim"], "{name}");
             assert_eq!([&stack[0]["line"], &stack[1]["repeats"]], [line("FAULT"), 301], "{name}");
             assert_eq!(story["lines"].as_array().unwrap().last().unwrap()["line"], line("FAULT"));
@@ -55,6 +56,7 @@ const FAILURE: Case = Case(
             (&(-22).into(), &"check_size".into())
         );
         assert_eq!(story["stack"][0]["line"], line("REFUSE"));
+        assert_eq!(story["gap_in_stack"], false);
         run.report("refused").has(&[("store", 8)]);
         run.report("fine").has(&[("check_size", 1)]);
         let story = explain(run, "denied.data");

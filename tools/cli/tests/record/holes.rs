@@ -67,6 +67,10 @@ pub static HOLES: Guest = Guest {
             "fails 139 record bottomless -m ring -- ./hopping bottomless",
             |run| {
                 run.report("bottomless").has_gap("uncounted loop");
+                run.shows(
+                    "hypertrace explain bottomless.data",
+                    &["frames may be missing"],
+                );
             },
         ),
         Case(

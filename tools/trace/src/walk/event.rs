@@ -209,6 +209,11 @@ impl Frame<'_> {
         Some(self.return_address).filter(|&address| address != 0)
     }
 
+    /// How often its thread had lost trace before it began.
+    pub fn losses(&self) -> u32 {
+        self.losses
+    }
+
     /// When it was called, if that is known.
     pub fn called(&self) -> Option<u64> {
         Some(self.called).filter(|&time| time != 0 && self.entry != Entry::Ongoing)
