@@ -393,7 +393,7 @@ impl<'t> Follower<'t> {
                 self.out.approach(at, address);
                 let bits = self.signals.bits;
                 let handler = blocks.find(self.out.view, address, bits);
-                self.out.transfer_at(Branch::Async, at, 0, &blocks[handler]);
+                self.out.transfer_at(Branch::Async, at, &blocks[handler]);
                 State::On { address, bits }
             }
             Signal::Async { to: None, .. } => self.stop(Branch::Async, at, OFF),

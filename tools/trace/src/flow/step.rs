@@ -43,11 +43,12 @@ pub(crate) enum Step {
         bits: u8,
         instructions: u32,
     },
-    /// A branch of `length` bytes at `from`, unless it is a jump within its function.
+    /// After `before` more instructions, a branch that kept the one at `next` from running, unless
+    /// it is a jump within its function.
     Transfer {
+        before: u8,
         branch: Branch,
-        from: u64,
-        length: u8,
+        next: u64,
         to: u64,
         function: u32,
         is_entry: bool,
@@ -84,6 +85,9 @@ pub(crate) enum Step {
         payload: u64,
     },
 }
+
+// Steps are most of the memory that passes between cores.
+const _: () = assert!(size_of::<Step>() == 24);
 
 /// Writes the steps of one segment, and keeps track of whose code it runs through.
 pub(super) struct Writer<'t> {
@@ -296,12 +300,12 @@ impl<'t> Writer<'t> {
                 End::Indirect(Branch::Jump) => Branch::IndirectJump,
                 _ => branch,
             };
-            self.transfer_at(branch, from.last_address(), from.last, to);
+            self.transfer_at(branch, from.next(), to);
         }
     }
 
     #[inline(always)]
-    pub fn transfer_at(&mut self, branch: Branch, from: u64, length: u8, to: &Block) {
+    pub fn transfer_at(&mut self, branch: Branch, next: u64, to: &Block) {
         let (mut function, mut is_entry) = (to.function, to.is_entry);
         let code = &self.trace.code;
         if !is_entry
@@ -310,10 +314,13 @@ impl<'t> Writer<'t> {
         {
             (function, is_entry) = (code.discover(self.view, to.address, function), true);
         }
-        self.push(Step::Transfer {
+        if self.instructions > u8::MAX.into() {
+            self.flush();
+        }
+        self.steps.push(Step::Transfer {
+            before: std::mem::take(&mut self.instructions) as u8,
             branch,
-            from,
-            length,
+            next,
             to: to.address,
             function,
             is_entry,

@@ -9,7 +9,7 @@ use super::step::{Branch, Step};
 use crate::code::is_kernel;
 
 /// Shorter strides are no quicker than their steps.
-const SHORTEST: u32 = 4;
+const SHORTEST: u32 = 3;
 /// How many steps a stride has at most.
 pub(crate) const LONGEST_STRIDE: usize = 1024;
 
@@ -69,9 +69,9 @@ impl Strides<'_> {
     #[inline(always)]
     fn add(&mut self, index: u32, step: &Step, time: u64) -> bool {
         let Step::Transfer {
+            before,
             branch,
-            from,
-            length,
+            next,
             to,
             function,
             is_entry,
@@ -94,11 +94,10 @@ impl Strides<'_> {
             ..Stride::default()
         };
         match (branch, self.callers.last_mut()) {
-            _ if is_kernel(from ^ to) => return false,
+            _ if is_kernel(next ^ to) => return false,
             (Branch::Call, _) if is_entry => {
                 let caller = self.ended(index, time);
-                self.callers
-                    .push((caller, from.wrapping_add(length.into())));
+                self.callers.push((caller, next));
                 self.present = callee;
             }
             (Branch::Return, Some(&mut (caller, address)))
@@ -107,7 +106,7 @@ impl Strides<'_> {
                 self.callers.pop();
                 self.present = Stride {
                     function: Some(function),
-                    runs: caller.runs | self.present.runs,
+                    runs: caller.runs | self.present.runs | (before > 0),
                     ..caller
                 };
             }

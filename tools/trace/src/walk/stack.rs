@@ -212,7 +212,7 @@ impl<'t> Stack<'t> {
         &mut self,
         out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         branch: Branch,
-        [from, next, address]: [u64; 3],
+        [next, address]: [u64; 2],
         function: u32,
         is_entry: bool,
     ) -> io::Result<()> {
@@ -243,7 +243,7 @@ impl<'t> Stack<'t> {
             function,
             is_entry,
         };
-        self.transfer_slowly(out, branch, from, next, to)?;
+        self.transfer_slowly(out, branch, next, to)?;
         match function.role {
             Role::Yield if is_entry => self.yield_goroutine(out, function),
             _ => Ok(()),
@@ -255,7 +255,6 @@ impl<'t> Stack<'t> {
         &mut self,
         out: &mut Out<'_, '_, 't, impl Visit<'t>>,
         branch: Branch,
-        from: u64,
         next: u64,
         to: Target<'t>,
     ) -> io::Result<()> {
@@ -285,13 +284,13 @@ impl<'t> Stack<'t> {
                 Some(next @ 1..) if to.is_entry => self.push(out, to.function, Entry::Call, next),
                 _ => self.jump(out, to, false),
             },
-            (Branch::FarCall | Branch::Async, _) if is_kernel(from) && !is_kernel(to.address) => {
-                self.far_return(out, from, to)
+            (Branch::FarCall | Branch::Async, _) if is_kernel(next) && !is_kernel(to.address) => {
+                self.far_return(out, next, to)
             }
             (Branch::FarCall | Branch::Async, _) => {
                 self.push(out, to.function, Entry::Interrupt, next)
             }
-            (Branch::FarReturn, _) => self.far_return(out, from, to),
+            (Branch::FarReturn, _) => self.far_return(out, next, to),
         }
     }
 

@@ -200,22 +200,19 @@ impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
                     }),
                 )?,
                 Step::Transfer {
+                    before,
                     branch,
-                    from,
-                    length,
+                    next,
                     to,
                     function,
                     is_entry,
-                } if !is_kernel(from)
+                } if !is_kernel(next)
                     || is_kernel(to) && code.function(function).role != Role::TaskSwitch =>
                 {
-                    stack.transfer(
-                        &mut out,
-                        branch,
-                        [from, from.wrapping_add(length.into()), to],
-                        function,
-                        is_entry,
-                    )?
+                    if before > 0 {
+                        out.event(&stack.frames, Event::Run(Run::counted(before.into())))?;
+                    }
+                    stack.transfer(&mut out, branch, [next, to], function, is_entry)?
                 }
                 Step::Nest { before, nesting } => {
                     // A function without a frame must be shown, even if nothing ran in it.
@@ -260,24 +257,21 @@ impl<'a, 't, V: Visit<'t>> Stitcher<'a, 't, V> {
                 }),
             ),
             Step::Transfer {
+                before,
                 branch,
-                from,
-                length,
+                next,
                 to,
                 function,
                 is_entry,
             } => {
-                if is_kernel(from) {
+                if before > 0 {
+                    self.emit(lane.thread, Event::Run(Run::counted(before.into())))?;
+                }
+                if is_kernel(next) {
                     self.follow_switch(lane, branch, target(to, function, is_entry))?;
                 }
                 let (stack, mut out) = self.thread(lane.thread);
-                stack.transfer(
-                    &mut out,
-                    branch,
-                    [from, from.wrapping_add(length.into()), to],
-                    function,
-                    is_entry,
-                )
+                stack.transfer(&mut out, branch, [next, to], function, is_entry)
             }
             Step::Nest { before: 0, .. } | Step::Fence => Ok(()),
             Step::Nest { before, .. } => self.emit(lane.thread, Event::Run(Run::counted(before))),
