@@ -86,7 +86,7 @@ TEST_F(spare, hooks_come_and_go_with_sessions)
 TEST_F(spare, a_full_cgroup_refuses_and_kills_nobody)
 {
 	long long kills = read_number("/proc/vmstat", "oom_kill");
-	int outcome = -1;
+	int outcome, maximum;
 
 	ASSERT_OK(pt_filter(self->fd, user_filter(RING, MiB)));
 	ASSERT_OK(DO(self->fd, PT_ENABLE));
@@ -94,9 +94,14 @@ TEST_F(spare, a_full_cgroup_refuses_and_kills_nobody)
 	ASSERT_TRUE(write_file("/sys/fs/cgroup/cgroup.subtree_control", "+memory"));
 	mkdir(GROUP, 0755);
 	ASSERT_TRUE(write_file(GROUP "/memory.max", "384K"));
+	maximum = open(GROUP "/memory.max", O_WRONLY);
 	ASSERT_TRUE(write_file(GROUP "/cgroup.procs", "0"));
 
-	EXPECT_REFUSED(ENOMEM, MEMORY, follow(self->fd, HYPERTRACE_SCOPE_THREAD, getpid(), 0));
+	/* A failed vmalloc() frees its pages later. Until then, even an open() would kill us. */
+	outcome = follow(self->fd, HYPERTRACE_SCOPE_THREAD, getpid(), 0);
+	ASSERT_EQ(2, write(maximum, "1M", 2));
+	close(maximum);
+	EXPECT_REFUSED(ENOMEM, MEMORY, outcome);
 	for (int limit = MiB; outcome; limit += 4096) {
 		must(limit < 2 * MiB && write_file(GROUP "/memory.max", "%d", limit));
 		outcome = DO(self->fd, PT_ENABLE) ?: DO(self->fd, PT_DISABLE);
