@@ -50,11 +50,12 @@ pub enum Entry {
     TailCall,
     /// A system call, an interrupt, an exception or a signal.
     Interrupt,
+    /// It was there already: its call came before the trace, the selection or a gap, or on a
+    /// stack that is being resumed, or it is inlined and the flow is back in it. All other entries
+    /// count as calls.
+    Ongoing,
     /// The flow reached the first instruction of an inlined function.
     Inlined,
-    /// It was there already: its call came before the trace, the selection or a gap, or on a
-    /// stack that is being resumed, or it is inlined and the flow is back in it. All other entries count as calls.
-    Ongoing,
 }
 
 /// What a thread was doing.
