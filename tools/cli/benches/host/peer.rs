@@ -81,10 +81,12 @@ impl Recording {
                     instructions += u64::from(block.ninsn);
                 }
             }
+            let mut offset = 0;
+            pt_blk_get_offset(decoder, &mut offset);
             assert_eq!(
                 status.unsigned_abs(),
                 pt_error_code_pte_eos,
-                "libipt lost the flow"
+                "libipt lost the flow at offset {offset:#x}"
             );
             pt_blk_free_decoder(decoder);
             pt_iscache_free(cache);
